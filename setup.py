@@ -1,0 +1,19 @@
+"""Builds the C extension. It is optional: without a compiler, ranks on one host use MPI."""
+
+from glob import glob
+
+import numpy
+from setuptools import Extension, setup
+
+setup(
+    ext_modules=[
+        Extension(
+            "collectives._native",
+            sources=sorted(glob("collectives/native/*.c")),
+            depends=sorted(glob("collectives/native/*.h")),
+            include_dirs=[numpy.get_include()],
+            extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-ffp-contract=off"],
+            optional=True,
+        )
+    ]
+)
