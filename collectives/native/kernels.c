@@ -1,0 +1,86 @@
+/* Elementwise reductions with NumPy's results: integers wrap, and NaN wins in min and max. */
+#include "native.h"
+
+/* The loader picks a clone for the processor at hand. Elsewhere (NEON on ARM) the baseline
+ * instruction set already has vectors. */
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+#define KERNEL(name, type, expression)                                                     \
+    VECTORISED static void name(void *to, const void *left, const void *right, size_t bytes) { \
+        size_t count = bytes / sizeof(type);                                               \
+        INDEPENDENT for (size_t i = 0; i < count; i++) {                                   \
+            type a = ((const type *)left)[i], b = ((const type *)right)[i];                \
+            ((type *)to)[i] = (type)(expression);                                          \
+        }                                                                                  \
+    }
+
+#define FLOATS(name, type)                               \
+    KERNEL(sum_##name, type, a + b)                      \
+    KERNEL(prod_##name, type, a * b)                     \
+    KERNEL(min_##name, type, ((a < b) | (a != a)) ? a : b) \
+    KERNEL(max_##name, type, ((a > b) | (a != a)) ? a : b)
+
+/* Signed sums and products use the unsigned kernels: same bits, and overflow is defined. */
+#define INTEGERS(bits)                                   \
+    KERNEL(sum_u##bits, uint##bits##_t, a + b)           \
+    KERNEL(prod_u##bits, uint##bits##_t, 1u * a * b)     \
+    KERNEL(min_u##bits, uint##bits##_t, a < b ? a : b)   \
+    KERNEL(max_u##bits, uint##bits##_t, a > b ? a : b)   \
+    KERNEL(min_i##bits, int##bits##_t, a < b ? a : b)    \
+    KERNEL(max_i##bits, int##bits##_t, a > b ? a : b)
+
+FLOATS(f32, float)
+FLOATS(f64, double)
+INTEGERS(8)
+INTEGERS(16)
+INTEGERS(32)
+INTEGERS(64)
+
+#define INTEGER_ROWS(bits)                                                               \
+    {CODE('i', bits / 8), {sum_u##bits, prod_u##bits, min_i##bits, max_i##bits, NULL}},  \
+    {CODE('u', bits / 8), {sum_u##bits, prod_u##bits, min_u##bits, max_u##bits, NULL}}
+
+static const struct {
+    unsigned code;
+    Kernel kernels[OPS];
+} TABLE[] = {
+    {CODE('f', 4), {sum_f32, prod_f32, min_f32, max_f32, sum_f32}},
+    {CODE('f', 8), {sum_f64, prod_f64, min_f64, max_f64, sum_f64}},
+    INTEGER_ROWS(64),
+    INTEGER_ROWS(32),
+    INTEGER_ROWS(16),
+    INTEGER_ROWS(8),
+    {CODE('c', 8), {sum_f32}},
+    {CODE('c', 16), {sum_f64}},
+};
+
+Kernel find_kernel(unsigned code, int op) {
+    for (size_t i = 0; i < sizeof TABLE / sizeof *TABLE; i++)
+        if (TABLE[i].code == code) return TABLE[i].kernels[op];
+    return NULL;
+}
+
+VECTORISED static void divide_floats(float *values, size_t count, float by) {
+    for (size_t i = 0; i < count; i++) values[i] /= by;
+}
+
+VECTORISED static void divide_doubles(double *values, size_t count, double by) {
+    for (size_t i = 0; i < count; i++) values[i] /= by;
+}
+
+void divide(unsigned code, Span values, int count) {
+    if (code == CODE('f', 4))
+        divide_floats((float *)values.data, values.size / 4, (float)count);
+    else
+        divide_doubles((double *)values.data, values.size / 8, count);
+}

@@ -1,0 +1,88 @@
+/* Declarations shared by the files of the C extension. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL collectives_numpy_api
+#ifndef NATIVE_MODULE
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include <stdatomic.h>
+#include <stdint.h>
+#include <string.h>
+
+#define LINE 128 /* two cache lines: processors prefetch them in pairs */
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+
+typedef struct {
+    char *data;
+    size_t size;
+} Span;
+
+static inline void copy(void *to, const void *from, size_t size) {
+    if (size) memcpy(to, from, size);
+}
+
+/* ---- arrays.c: which arrays the fast paths take ---- */
+
+/* A dtype travels as its kind in the high byte and its item size in the low one. */
+#define CODE(kind, size) ((unsigned)(kind) << 8 | (unsigned)(size))
+
+unsigned plain_code(PyObject *object); /* 0 unless a C-ordered, aligned, native ndarray */
+int fits(PyObject *out, unsigned code, int ndim, const npy_intp *shape);
+int overlap(PyObject *a, PyObject *b);
+PyObject *new_array(unsigned code, int ndim, const npy_intp *shape);
+int known_code(unsigned code);
+int small_int(PyObject *object, long limit, long *value); /* an exact int in [0, limit) */
+
+static inline Span span_of(PyObject *object) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    size_t size = (size_t)PyArray_ITEMSIZE(array);
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++) size *= (size_t)PyArray_DIM(array, axis);
+    return (Span){PyArray_BYTES(array), size};
+}
+
+/* ---- kernels.c ---- */
+
+enum { SUM, PROD, MIN, MAX, MEAN, OPS };
+
+/* `to` may be exactly `a` or `b`. */
+typedef void (*Kernel)(void *to, const void *a, const void *b, size_t bytes);
+
+Kernel find_kernel(unsigned code, int op); /* NULL if there is none */
+void divide(unsigned code, Span values, int count);
+
+/* ---- patience.c: how a call waits ---- */
+
+typedef struct {
+    PyThreadState *saved; /* set while the GIL is released */
+    int crowded;          /* more ranks than cores: spinning only delays the peer */
+    unsigned spins;
+    int64_t began, ticked, waited; /* nanoseconds */
+} Patience;
+
+void release_gil(Patience *patience);
+void hold_gil(Patience *patience);
+void relax(Patience *patience); /* spin, yield or sleep, by how long the wait has lasted */
+int check_in(Patience *patience, PyObject *tick); /* -1 with an exception set */
+
+static inline void progressed(Patience *patience) {
+    patience->spins = 0;
+    patience->began = patience->waited = 0;
+}
+
+/* Copies of this size take long enough that other threads should run meanwhile. */
+#define WORTH_RELEASING (128 * 1024)
+
+int pull(int64_t pid, Span to, uint64_t address); /* read a peer's memory; 0 on success */
+
+#define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
+
+extern PyTypeObject BoardType, RingsType;
+size_t board_bytes(int size);
+size_t rings_bytes(int size);

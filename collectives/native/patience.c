@@ -1,0 +1,62 @@
+/* How a call waits: it spins, then yields with the GIL released, then sleeps ever longer. */
+#include "native.h"
+
+#include <sched.h>
+#include <time.h>
+
+#define SPINS 512                /* about 10 us */
+#define YIELD_NS 3000000         /* ranks in step are seldom further apart; a sleep costs 60 us */
+#define LONGEST_SLEEP_NS 5000000
+#define TICK_NS 300000
+
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+void release_gil(Patience *patience) {
+    if (!patience->saved) patience->saved = PyEval_SaveThread();
+}
+
+void hold_gil(Patience *patience) {
+    if (patience->saved) PyEval_RestoreThread(patience->saved);
+    patience->saved = NULL;
+}
+
+void relax(Patience *patience) {
+    if (!patience->crowded && patience->spins < SPINS) {
+        patience->spins++;
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        __asm__ volatile("isb");
+#endif
+        return;
+    }
+    release_gil(patience);
+    if (!patience->began) patience->began = patience->ticked = now();
+    if (patience->waited < YIELD_NS) {
+        sched_yield();
+    } else {
+        struct timespec nap = {0, (long)LEAST(patience->waited / 32, LONGEST_SLEEP_NS)};
+        nanosleep(&nap, NULL);
+    }
+    patience->waited = now() - patience->began;
+}
+
+/* Now and then, run signal handlers and `tick`, which raises if the wait is hopeless. */
+int check_in(Patience *patience, PyObject *tick) {
+    /* A crowded rank waits for its turn on a core; ticking then would only lengthen the queue. */
+    int64_t interval = patience->crowded ? YIELD_NS : TICK_NS;
+    if (!patience->began || patience->began + patience->waited - patience->ticked < interval)
+        return 0;
+    hold_gil(patience);
+    if (PyErr_CheckSignals() < 0) return -1;
+    PyObject *result = PyObject_CallNoArgs(tick);
+    if (!result) return -1;
+    Py_DECREF(result);
+    release_gil(patience);
+    patience->ticked = now();
+    return 0;
+}
