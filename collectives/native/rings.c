@@ -187,8 +187,9 @@ static PyObject *counts(Rings *rings, PyObject *rank) {
     long other = PyLong_AsLong(rank);
     if (!is_peer(rings, other)) return NULL;
     Peer *peer = &rings->peers[other];
-    uint64_t taken = atomic_load(&receipt(rings, rings->rank, (int)other)->taken);
-    return Py_BuildValue("KKKK", peer->sent, peer->arrived, peer->bytes, taken);
+    uint64_t taken = atomic_load(&receipt(rings, (int)other, rings->rank)->taken);
+    uint64_t acknowledged = atomic_load(&receipt(rings, rings->rank, (int)other)->taken);
+    return Py_BuildValue("KKKKK", peer->sent, peer->arrived, peer->bytes, acknowledged, taken);
 }
 
 /* The array that receives the message in `next`, if that message is the expected one. */

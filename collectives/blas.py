@@ -1,0 +1,94 @@
+"""Sharing out BLAS threads among the ranks and components that use the same cores."""
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "GOTO_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+
+_lock = threading.RLock()
+_libraries: list[Any] = []
+_modules_seen = 0
+_expected: dict[str, int] = {}  # by library: the thread count, unless the user has changed it
+_process_share: int | None = None
+
+
+def cores() -> list[int]:
+    """The cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def fair_share(own: Sequence[int], everyones: Sequence[Sequence[int]]) -> float:
+    """How many cores fall to one process of a host, if each core is split among its users."""
+    users = [set(allowed) for allowed in everyones]
+    return sum(1 / sum(core in allowed for allowed in users) for core in own)
+
+
+def process_share() -> int:
+    return _process_share or len(cores())
+
+
+def _limit(threads: int) -> list[tuple[Any, int]]:
+    """Lower every BLAS library that the user has left alone. Returns the previous counts."""
+    global _libraries, _modules_seen
+    if any(os.environ.get(name) for name in THREAD_VARIABLES):
+        return []
+    if len(sys.modules) != _modules_seen:  # the search takes milliseconds
+        from threadpoolctl import ThreadpoolController
+
+        _libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+        _modules_seen = len(sys.modules)
+    previous = []
+    for library in _libraries:
+        count = library.get_num_threads()
+        if count == _expected.get(library.filepath, count) and count > threads:
+            previous.append((library, count))
+            _set(library, threads)
+    return previous
+
+
+def _set(library: Any, threads: int) -> None:
+    library.set_num_threads(threads)
+    _expected[library.filepath] = threads
+
+
+def share_host(share: float) -> None:
+    """Keep this process, from now on, to its share of the host's cores."""
+    global _process_share
+    with _lock:
+        _process_share = min(process_share(), max(1, int(share + 1e-9)))
+        _limit(_process_share)
+
+
+class Sharing:
+    """While entered, each of `count` threads gets an equal part of the process's share."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._depth = 0
+        self._previous: list[tuple[Any, int]] = []
+
+    def __enter__(self) -> None:
+        with _lock:
+            self._depth += 1
+            if self._depth == 1 and self._count > 1:
+                self._previous = _limit(max(1, process_share() // self._count))
+
+    def __exit__(self, *_: object) -> None:
+        with _lock:
+            self._depth -= 1
+            while self._previous and not self._depth:
+                library, count = self._previous.pop()
+                if library.get_num_threads() == _expected[library.filepath]:
+                    _set(library, count)

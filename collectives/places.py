@@ -1,0 +1,185 @@
+"""Where an array lives. `Place` is the backend interface, with a NumPy and a CuPy side."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+Array = Any  # a NumPy or CuPy array
+
+_NO_SCOPE = nullcontext()
+
+
+class Place:
+    """The host's memory."""
+
+    gpu = False
+    index = -1
+    xp: Any = np
+
+    def scope(self) -> AbstractContextManager[Any]:
+        """Makes this place current for the calling thread."""
+        return _NO_SCOPE
+
+    def pinned(self) -> "Place":
+        """This place with the calling thread's current stream, for another thread to work on."""
+        return self
+
+    def holds(self, x: Any) -> bool:
+        return not on_gpu(x)
+
+    def put(self, x: Array, copy: bool = False) -> Array:
+        """`x` as an array here; `x` itself if it is here already and no copy is asked for."""
+        if on_gpu(x):
+            return to_host(x)
+        return np.array(x, copy=True) if copy else np.asarray(x)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        return np.empty(shape, dtype)
+
+    def synchronise(self) -> None:
+        """Wait for the work queued here."""
+
+
+class Gpu(Place):
+    """One GPU. Work goes on `stream`, or else on the calling thread's current stream."""
+
+    gpu = True
+
+    def __init__(self, index: int, stream: Any = None) -> None:
+        self.xp = sys.modules["cupy"]
+        self.index = index
+        self._stream = stream
+
+    def scope(self) -> AbstractContextManager[Any]:
+        if self._stream is not None:
+            return self._on_stream()
+        if self.xp.cuda.runtime.getDevice() == self.index:
+            return _NO_SCOPE
+        return self.xp.cuda.Device(self.index)
+
+    @contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        with self.xp.cuda.Device(self.index), self._stream:
+            yield
+
+    def stream(self) -> Any:
+        return self._stream or self.xp.cuda.get_current_stream(self.index)
+
+    def pinned(self) -> Place:
+        return Gpu(self.index, self.stream())
+
+    def holds(self, x: Any) -> bool:
+        return on_gpu(x) and x.device.id == self.index
+
+    def put(self, x: Array, copy: bool = False) -> Array:
+        if not self.holds(x):
+            # From another GPU too: the host orders the copy after the work of both streams.
+            host = np.asarray(to_host(x))
+            x, copy = host.astype(host.dtype.newbyteorder("="), copy=False), True
+        if not copy:
+            return x
+        with self.scope():
+            return self.xp.array(x)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        with self.scope():
+            return self.xp.empty(shape, dtype)
+
+    def synchronise(self) -> None:
+        for drain in BEFORE_HOST_WAITS:
+            drain(self.index)
+        self.stream().synchronize()
+
+
+HOST = Place()
+
+# Called with a GPU's index before the host blocks on it. NCCL's entry waits with a deadline.
+BEFORE_HOST_WAITS: list[Any] = []
+
+
+def on_gpu(x: Any) -> bool:
+    if type(x) is np.ndarray:
+        return False
+    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def place_of(x: Any) -> Place:
+    return Gpu(x.device.id) if on_gpu(x) else HOST
+
+
+def current_gpu() -> Place:
+    """Where an array that left a GPU arrives: on the current one, if this process uses CuPy."""
+    cupy = sys.modules.get("cupy")
+    if cupy is None or not cupy.cuda.is_available():
+        return HOST
+    return Gpu(cupy.cuda.runtime.getDevice())
+
+
+def to_host(x: Array, pinned: bool = False) -> Any:
+    """A host value as it is; a GPU array as a host copy, once its stream has got there."""
+    if not on_gpu(x):
+        return x
+    place = Gpu(x.device.id)
+    with place.scope():
+        place.synchronise()
+        if not (pinned and x.size):
+            return x.get()
+        import cupyx
+
+        return x.get(out=cupyx.empty_pinned(x.shape, x.dtype))
+
+
+def assign(target: Array, value: Array) -> None:
+    """`target[...] = value`, wherever each lives."""
+    if type(target) is np.ndarray and type(value) is np.ndarray:
+        target[...] = value
+        return
+    place = place_of(target)
+    with place.scope():
+        target[...] = place.put(value)
+
+
+def may_overlap(a: Array, b: Array) -> bool:
+    place = place_of(a)
+    return place.holds(b) and bool(place.xp.may_share_memory(a, b))
+
+
+def open_gpu(index: int) -> Gpu:
+    """GPU `index`, or an error that says what is missing."""
+    try:
+        import cupy
+    except ImportError as error:
+        raise RuntimeError(
+            f"cuda:{index} needs CuPy, which could not be imported ({error}). Install the extra "
+            "parallel-device[cuda12] or parallel-device[cuda13], whichever suits your driver."
+        ) from None
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"cuda:{index} needs an NVIDIA driver and a GPU, and CuPy found none ({error}). "
+            "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use CPU components."
+        ) from None
+    if index >= count:
+        raise ValueError(
+            f"There is no GPU cuda:{index}: this process sees {count}, cuda:0 to cuda:{count - 1}. "
+            "Check CUDA_VISIBLE_DEVICES."
+        )
+    return Gpu(index)
+
+
+def gpu_count() -> int:
+    """How many GPUs can be used. CuPy takes seconds to import, so look for a driver first."""
+    import ctypes
+
+    try:
+        if "cupy" not in sys.modules:
+            ctypes.CDLL("libcuda.so.1")
+        import cupy
+
+        return int(cupy.cuda.runtime.getDeviceCount())
+    except (OSError, ImportError, RuntimeError):
+        return 0

@@ -1,0 +1,71 @@
+"""The environment variables. Each is read when it is needed, and nowhere else."""
+
+import numbers
+import os
+
+TRANSPORTS = ("auto", "mpi", "nccl")
+
+
+def _read(name: str) -> str:
+    return os.environ.get(f"PARALLEL_DEVICE_{name}", "").strip()
+
+
+def components() -> int | list[str] | None:
+    text = _read("COMPONENTS")
+    if not text:
+        return None
+    names = [name.strip().lower() for name in text.split(",")]
+    if text.isdecimal() and int(text) > 0:
+        return int(text)
+    if all(name.partition(":")[0] in ("cpu", "cuda") for name in names):
+        return names
+    raise ValueError(
+        f"PARALLEL_DEVICE_COMPONENTS is {text!r}. Set it to a count of CPU devices, such as 3, "
+        "or to device names, such as cuda:0,cuda:1."
+    )
+
+
+def seconds(value: object, name: str = "timeout") -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}.")
+    if not float(value) > 0:
+        raise ValueError(f"{name} must be above 0 seconds (inf for no deadline), not {value!r}.")
+    return float(value)
+
+
+def timeout() -> float:
+    text = _read("TIMEOUT") or "1800"
+    try:
+        return seconds(float(text))
+    except ValueError:
+        raise ValueError(
+            f"PARALLEL_DEVICE_TIMEOUT is {text!r}. Set it to a number of seconds above 0."
+        ) from None
+
+
+def transport() -> str:
+    text = _read("TRANSPORT").lower() or "auto"
+    if text not in TRANSPORTS:
+        raise ValueError(
+            f"PARALLEL_DEVICE_TRANSPORT is {_read('TRANSPORT')!r}. "
+            f"Set it to one of {', '.join(TRANSPORTS)}."
+        )
+    return text
+
+
+def profile() -> str | None:
+    text = _read("PROFILE")
+    if not text:
+        return None
+    path = os.path.abspath(os.path.expanduser(text))
+    if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path)):
+        raise ValueError(
+            f"PARALLEL_DEVICE_PROFILE is {text!r}. Set it to a file in a folder that exists."
+        )
+    return path
+
+
+def validate() -> None:
+    """Raise ValueError for the first setting that is wrong."""
+    for setting in (components, timeout, transport, profile):
+        setting()

@@ -1,0 +1,1 @@
+"""Ways to move bytes between the members of a group. See `base.Transport`."""

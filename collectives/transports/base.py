@@ -1,0 +1,133 @@
+"""The transport interface, and the algorithms that any transport gets from it."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from collectives import dtypes
+
+Pieces = dict[int, np.ndarray]  # contiguous uint8 arrays, by peer
+
+WHOLE_BYTES = 32 << 10  # below this much from all peers together, a second step costs more
+STRETCH_BYTES = 2 << 20  # bounds the scratch memory of an all-reduce
+
+
+class Transport:
+    """Moves host bytes between the members of one group. Every member makes the same calls.
+
+    A transport waits by calling its group's `tick` or `wait`, which raise when there is no hope.
+    After that it is never used again.
+    """
+
+    name: str
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self.peers = [(rank + step) % size for step in range(1, size)]
+
+    def agree(self, key: int) -> bool:
+        """Wait for every member, and return whether all passed the same 64-bit key."""
+        raise NotImplementedError
+
+    def exchange(self, sends: Pieces, receives: Pieces) -> None:
+        """Send and fill the given arrays. Both ends know each length; empty ones may be absent."""
+        raise NotImplementedError
+
+    def missing(self) -> list[int] | None:
+        """The members that the present wait is for, if the transport can see that."""
+        return None
+
+    def all_reduce(self, x: np.ndarray, out: np.ndarray, op: str, key: int) -> bool:
+        """Reduce in rank order, if all agree on the key; else write nothing and return False.
+
+        `x` and `out` are flat, contiguous and of one dtype, and are the same array or disjoint.
+        """
+        if not self.agree(key):
+            return False
+        self.reduce_agreed(x, out, op)
+        return True
+
+    def reduce_agreed(self, x: np.ndarray, out: np.ndarray, op: str) -> None:
+        """A small array goes whole to everyone. A large one goes in stretches, each cut in one
+        slice per member: a member collects its slice from everyone, reduces it, and sends it
+        back."""
+        if x.nbytes * len(self.peers) <= WHOLE_BYTES:
+            rows = np.empty((self.size, x.size), x.dtype)
+            rows[self.rank] = x
+            raw = rows.view(np.uint8)
+            self.exchange(dict.fromkeys(self.peers, raw[self.rank]), {p: raw[p] for p in self.peers})
+            dtypes.fold(list(rows), op, out)
+            return
+        width = x.itemsize
+        length = min(-(-x.size // self.size), max(STRETCH_BYTES // self.size // width, 1))
+        scratch = self._scratch(self.size * length * width).reshape(self.size, -1)
+        source, target = x.view(np.uint8), out.view(np.uint8)
+        step = length * width
+        for start in range(0, source.size, step * self.size):
+            slices = [slice(start + i * step, start + (i + 1) * step) for i in range(self.size)]
+            own, result = source[slices[self.rank]], target[slices[self.rank]]
+            arrivals = {peer: scratch[peer, : own.size] for peer in self.peers}
+            self.exchange({peer: source[slices[peer]] for peer in self.peers}, arrivals)
+            if self.rank > 1 and np.may_share_memory(own, result):
+                scratch[self.rank, : own.size] = own
+                own = scratch[self.rank, : own.size]
+            pieces = [arrivals.get(rank, own).view(x.dtype) for rank in range(self.size)]
+            dtypes.fold(pieces, op, result.view(x.dtype))
+            self.exchange(
+                dict.fromkeys(self.peers, result), {p: target[slices[p]] for p in self.peers}
+            )
+
+    _kept_scratch = np.empty(0, np.uint8)
+
+    def _scratch(self, size: int) -> np.ndarray:
+        if self._kept_scratch.size < size:  # kept, since fresh pages cost more than the copy
+            self._kept_scratch = np.empty(size, np.uint8)
+        return self._kept_scratch[:size]
+
+    def gather_json(self, value: Any) -> list[Any]:
+        """Every member's value. Short ones take one step, with their length in front."""
+        text = json.dumps(value).encode()
+        first = np.zeros((self.size, 256), np.uint8)
+        opening = len(text).to_bytes(8, "little") + text[:248]
+        first[self.rank, : len(opening)] = np.frombuffer(opening, np.uint8)
+        self.exchange(dict.fromkeys(self.peers, first[self.rank]), {p: first[p] for p in self.peers})
+        lengths = first.view("<u8")[:, 0].tolist()
+        texts = [row[8 : 8 + length].tobytes() for row, length in zip(first, lengths)]
+        if max(lengths) > 248:
+            rests = {peer: np.empty(max(lengths[peer] - 248, 0), np.uint8) for peer in self.peers}
+            own = np.frombuffer(text[248:], np.uint8)
+            self.exchange(dict.fromkeys(self.peers, own), rests)
+            texts = [start + rests.get(rank, own).tobytes() for rank, start in enumerate(texts)]
+        return [json.loads(text) for text in texts]
+
+
+class Gate:
+    """Lets one thread at a time into a group's collectives, and counts them.
+
+    Under shm the C extension's board is the gate, and these methods are its fast paths. Here they
+    decline every call.
+    """
+
+    def __init__(self) -> None:
+        self._keys = [True]
+        self.open = True
+        self.calls = 0
+
+    @property
+    def busy(self) -> bool:
+        return not self._keys
+
+    def claim(self) -> bool:
+        try:
+            return self._keys.pop()
+        except IndexError:
+            return False
+
+    def release(self) -> None:
+        self._keys.append(True)
+
+    def _decline(self, *arguments: Any) -> Any:
+        return None
+
+    all_reduce = reduce_scatter = all_gather = all_to_all = broadcast = barrier = _decline

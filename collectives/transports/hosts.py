@@ -1,0 +1,48 @@
+"""Members on several hosts: shm inside each, MPI between them."""
+
+import numpy as np
+
+from collectives.transports.base import Pieces, Transport
+
+
+class HostsTransport(Transport):
+    """`everyone` spans the group, `host` this host's members if there are several, and `leaders`
+    the first member of each host if this is one. `neighbours` lists this host's members."""
+
+    name = "shm+mpi"
+
+    def __init__(
+        self,
+        everyone: Transport,
+        host: Transport | None,
+        leaders: Transport | None,
+        neighbours: list[int],
+    ) -> None:
+        super().__init__(everyone.rank, everyone.size)
+        self._everyone, self._host, self._leaders = everyone, host, leaders
+        self._local = {member: place for place, member in enumerate(neighbours)}
+
+    def agree(self, key: int) -> bool:
+        return self._everyone.agree(key)
+
+    def exchange(self, sends: Pieces, receives: Pieces) -> None:
+        local = self._local
+        self._everyone.exchange(
+            *({p: data for p, data in side.items() if p not in local} for side in (sends, receives))
+        )
+        if self._host:
+            self._host.exchange(
+                *({local[p]: d for p, d in side.items() if p in local} for side in (sends, receives))
+            )
+
+    def reduce_agreed(self, x: np.ndarray, out: np.ndarray, op: str) -> None:
+        """Reduce inside each host, then among the leaders, who hand the result to their hosts."""
+        host, data = self._host, out.view(np.uint8)
+        if host:
+            host.all_reduce(x, out, op, 0)
+        if self._leaders:
+            self._leaders.reduce_agreed(out if host else x, out, op)
+        if host and self._leaders:
+            host.exchange(dict.fromkeys(host.peers, data), {})
+        elif host:
+            host.exchange({}, {0: data})

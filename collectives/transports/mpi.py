@@ -1,0 +1,96 @@
+"""Members anywhere, through nonblocking MPI messages.
+
+MPI's own collectives are not used: they can't be given a deadline, and their reductions differ
+from NumPy's (NaN, integer overflow) and from each other's.
+"""
+
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from collectives.transports.base import Pieces, Transport
+
+if TYPE_CHECKING:
+    from collectives.group import Group
+
+CHUNK_BYTES = 1 << 30  # MPI counts are 32-bit in some libraries
+SPIN_SECONDS = 3e-4
+BUSY_SECONDS = 0.25  # once everyone is in the call, data moves only while MPI is being called
+
+ABANDONED: list[Any] = []  # requests of failed calls, whose buffers MPI may still use
+
+
+def chunks(data: np.ndarray) -> list[np.ndarray]:
+    if data.size <= CHUNK_BYTES:
+        return [data] if data.size else []
+    return [data[start : start + CHUNK_BYTES] for start in range(0, data.size, CHUNK_BYTES)]
+
+
+class MpiTransport(Transport):
+    """Among `members` of the group. Groups share one MPI communicator, each under its own tag."""
+
+    name = "mpi"
+
+    def __init__(self, group: "Group", mpi: Any, comm: Any, tag: int, members: list[int]) -> None:
+        super().__init__(members.index(group.rank), len(members))
+        self._group, self._comm, self._tag = group, comm, tag
+        self._test = mpi.Request.Testall
+        self._addresses = [group.addresses[member] for member in members]
+        self._mine, self._theirs = bytearray(9), bytearray(9)
+        self._key_messages = [self._mine, mpi.BYTE], [self._theirs, mpi.BYTE]
+        self._steps = [
+            (self._addresses[(self.rank + reach) % self.size], self._addresses[self.rank - reach])
+            for reach in (1 << step for step in range((self.size - 1).bit_length()))
+        ]
+
+    def _complete(self, receives: list[Any], sends: list[Any], grace: float) -> None:
+        requests, test, group = receives + sends, self._test, self._group
+        try:
+            for _ in range(0 if group.crowded else 100):
+                if test(requests):
+                    return
+            began = ticked = time.monotonic()
+            while not test(requests):
+                now = time.monotonic()
+                if now - ticked > SPIN_SECONDS:
+                    ticked = now
+                    group.tick()
+                if now - began < grace:
+                    os.sched_yield()
+                else:
+                    group.office.pause(group.office.bell.count, now - began - grace, polled=True)
+        except BaseException:
+            for request in receives:
+                if request and not group.office.shut:
+                    request.Cancel()
+            ABANDONED.extend(requests)
+            raise
+
+    def agree(self, key: int) -> bool:
+        """In step s a member tells the one 2**s ahead its key, and whether all that it has heard
+        of match it. After log2(size) steps everyone has heard of everyone."""
+        comm, tag, mine = self._comm, self._tag, self._mine
+        outgoing, incoming = self._key_messages
+        mine[:] = key.to_bytes(9, "little")
+        for ahead, behind in self._steps:
+            receive = comm.Irecv(incoming, behind, tag)
+            self._complete([receive], [comm.Isend(outgoing, ahead, tag)], 0)
+            if self._theirs != mine:
+                mine[8] = 1
+        return not mine[8]
+
+    def exchange(self, sends: Pieces, receives: Pieces) -> None:
+        comm, tag, addresses = self._comm, self._tag, self._addresses
+        incoming = [
+            comm.Irecv(chunk, addresses[peer], tag)
+            for peer, data in receives.items()
+            for chunk in chunks(data)
+        ]
+        outgoing = [
+            comm.Isend(chunk, addresses[peer], tag)
+            for peer, data in sends.items()
+            for chunk in chunks(data)
+        ]
+        self._complete(incoming, outgoing, BUSY_SECONDS)
