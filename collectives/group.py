@@ -40,7 +40,7 @@ class Group:
         self.crowded = False
         self.gate: Any = Gate()
         self.failure: CollectiveError | None = None
-        self.on_end: list[Callable[[], None]] = []  # run when it fails or closes
+        self.on_end: list[Callable[[bool], None]] = []  # told whether it failed, or was closed
         # The ranks of each member. A device has several, and numbers them through.
         self.ranks = [range(member, member + 1) for member in range(self.size)]
         self.doing = "a new communicator"  # the call in progress, unless it is a fast path
@@ -133,7 +133,7 @@ class Group:
         self.office.tell({"gone": self.context, "how": how, "done": done, **details}, hearers)
         self.office.bell.ring()
         for callback in self.on_end:
-            callback()
+            callback(hearers is None)
 
     def revive(self) -> None:
         """Start afresh after a failure. Only a group of one member can."""
@@ -142,10 +142,14 @@ class Group:
             self.office.discard(self.context, quietly=True)
             self.failure, self.gate.open = None, True
 
+    @property
+    def closed(self) -> bool:
+        return self.office.groups.get(self.context) is not self
+
     def close(self) -> None:
         office = self.office
         with office.lock:
-            if office.groups.get(self.context) is not self:
+            if self.closed:
                 return
             failed = self.failure is not None
             closed = CollectiveError("This communicator, or its device, has been closed.")

@@ -1,7 +1,9 @@
 """Which launcher started this process, and starting MPI under it."""
 
+import contextlib
 import ctypes
 import os
+import stat
 import sys
 import threading
 import time
@@ -92,6 +94,16 @@ def claim_rank() -> None:
     os.environ[OWNER] = str(os.getpid())
 
 
+def abort_without_mpi(status: int) -> None:
+    """Ask Hydra to end the job. It ignores the exit of a rank that has not started MPI."""
+    descriptor = os.environ.get("PMI_FD", "")
+    if descriptor.isdecimal():
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(int(descriptor)).st_mode):
+                os.write(int(descriptor), f"cmd=abort exitcode={status}\n".encode())
+                time.sleep(1)
+
+
 def running_mpi() -> Any:
     """mpi4py's MPI module if MPI has been started and not yet finalised, else None."""
     mpi = sys.modules.get("mpi4py.MPI")
@@ -119,7 +131,7 @@ def load_mpi() -> Any:
     return MPI
 
 
-def _wrong_launcher(launcher: Launcher, mpi: Any) -> RuntimeError:
+def wrong_launcher(launcher: Launcher, mpi: Any) -> RuntimeError:
     vendor, version = mpi.get_vendor()
     remedy = f"`parallel-device run -n {launcher.size} script.py`, which picks the right launcher"
     if launcher.family == "slurm":
@@ -174,7 +186,7 @@ def start_mpi(
         open_mpi = mpi.get_vendor()[0] == "Open MPI"
         speaks_pmix = open_mpi or "--with-pmix" in mpi.Get_library_version()
         if open_mpi if launcher.family == "hydra" else not speaks_pmix:
-            raise _wrong_launcher(launcher, mpi)
+            raise wrong_launcher(launcher, mpi)
     if ours:
         started = threading.Event()
         arguments = (launcher, started, max(timeout, 60), user_line(), give_up)
@@ -192,5 +204,5 @@ def start_mpi(
     if mpi.Is_finalized():
         raise RuntimeError("MPI has been finalised. Call MPI.Finalize() last, or not at all.")
     if mpi.COMM_WORLD.size != launcher.size:
-        raise _wrong_launcher(launcher, mpi)
+        raise wrong_launcher(launcher, mpi)
     return mpi, ours

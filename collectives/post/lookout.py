@@ -49,7 +49,7 @@ class Wait:
     ranks: Sequence[int] = ()  # who waits
     what: str = ""
     on: Sequence[int] = ()  # addresses
-    awaited: Callable[[], Sequence[int]] = tuple  # the ranks, if the addresses don't tell
+    awaited: Sequence[int] = ()  # the ranks, if the addresses don't tell
     number: int = 0
     polled: bool = False
     origin: FrameType | str | None = None
@@ -68,6 +68,7 @@ class Lookout:
         self._office = office
         self.gone: dict[tuple[int, int | None], dict[str, Any]] = {}  # by address and context
         self.pids: dict[int, int] = {}  # of the members on this host
+        self.timelines: list[Any] = []  # the other members' profiles
         self.hands = 0  # threads of ours that are working for this member
         self.home: threading.Thread | None = None  # its own thread, under run_threads
         self.bystanders: set[threading.Thread] = set()  # threads that can't communicate for it
@@ -80,6 +81,9 @@ class Lookout:
             self.hands += count
 
     def hear(self, source: int, news: dict[str, Any]) -> None:
+        if "timeline" in news:
+            self.timelines.append(news["timeline"])
+            return
         if "gone" not in news:
             self._statuses[source] = news
             return
@@ -149,7 +153,7 @@ class Lookout:
 
     def _missing(self, wait: Wait, group: "Group") -> list[int]:
         if wait.kind != "collective":
-            own = list(wait.awaited())
+            own = list(wait.awaited)
             return own or [rank for address in wait.on for rank in group.ranks_at(address)]
         members = group.transport.missing()
         if members is None:
@@ -212,7 +216,7 @@ class Lookout:
                     "context": str(wait.group.context),
                     "number": wait.number,
                     "text": wait.describe(),
-                    "awaited": list(wait.awaited()),
+                    "awaited": list(wait.awaited),
                     "ranks": {str(a): list(wait.group.ranks_at(a)) for a in wait.on},
                 }
                 for wait in waits.values()

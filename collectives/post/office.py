@@ -27,7 +27,7 @@ class Office:
         self.bell = local.bell
         self.local = local
         self.links: list[Link] = [local] * size  # by address
-        self.remote: list[Link] = []
+        self.remote: list[Link] = []  # polling MPI's also advances the user's own requests
         self.ring_link: RingLink | None = None
         self.threadsafe = True  # whether a thread of ours may use the links
         self.groups: dict[int, Group] = {}  # by context
@@ -46,7 +46,6 @@ class Office:
                 self.links[address] = link
         if isinstance(link, RingLink):
             self.ring_link = link
-            self.remote = [known for known in self.remote if known in self.links]
 
     def new_context(self) -> int:
         """A number for a new communicator that no other member can choose."""
@@ -174,9 +173,23 @@ class Office:
         else:
             self.bell.wait(seen, min(idle / 32, LONGEST_SLEEP))
 
+    def idle(self) -> bool:
+        """Whether no collective is in progress, as an async one may be."""
+        return not any(group.gate.busy and group.gate.open for group in list(self.groups.values()))
+
+    def close_groups(self, quietly: bool = False) -> None:
+        with self.lock:
+            self.pump()
+            self.shut = True
+            for context, group in list(self.groups.items()):
+                self.discard(context, quietly or group.failure is not None)
+                group.close()
+
     def leave(self, how: str, **details: Any) -> None:
         """Tell every member that this one will communicate no more, and `how` that came."""
         with self.lock:
+            if (self.address, None) in self.lookout.gone:
+                return
             done = {context: group.completed() for context, group in self.groups.items()}
             self.tell({"gone": None, "how": how, "done": done, **details})
             self.lookout.gone[self.address, None] = {"how": how, "done": {}, **details}

@@ -56,7 +56,9 @@ class Transport:
             rows = np.empty((self.size, x.size), x.dtype)
             rows[self.rank] = x
             raw = rows.view(np.uint8)
-            self.exchange(dict.fromkeys(self.peers, raw[self.rank]), {p: raw[p] for p in self.peers})
+            self.exchange(
+                dict.fromkeys(self.peers, raw[self.rank]), {p: raw[p] for p in self.peers}
+            )
             dtypes.fold(list(rows), op, out)
             return
         width = x.itemsize
@@ -88,10 +90,14 @@ class Transport:
     def gather_json(self, value: Any) -> list[Any]:
         """Every member's value. Short ones take one step, with their length in front."""
         text = json.dumps(value).encode()
+        if self.size == 1:
+            return [json.loads(text)]
         first = np.zeros((self.size, 256), np.uint8)
         opening = len(text).to_bytes(8, "little") + text[:248]
         first[self.rank, : len(opening)] = np.frombuffer(opening, np.uint8)
-        self.exchange(dict.fromkeys(self.peers, first[self.rank]), {p: first[p] for p in self.peers})
+        self.exchange(
+            dict.fromkeys(self.peers, first[self.rank]), {p: first[p] for p in self.peers}
+        )
         lengths = first.view("<u8")[:, 0].tolist()
         texts = [row[8 : 8 + length].tobytes() for row, length in zip(first, lengths)]
         if max(lengths) > 248:

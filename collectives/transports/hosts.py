@@ -32,7 +32,10 @@ class HostsTransport(Transport):
         )
         if self._host:
             self._host.exchange(
-                *({local[p]: d for p, d in side.items() if p in local} for side in (sends, receives))
+                *(
+                    {local[p]: d for p, d in side.items() if p in local}
+                    for side in (sends, receives)
+                )
             )
 
     def reduce_agreed(self, x: np.ndarray, out: np.ndarray, op: str) -> None:

@@ -92,7 +92,9 @@ class ProcessFabric:
         self._use_shm = not problem
         if memory:
             place = neighbours.index(office.address)
-            link = RingLink(shm.native.Rings(memory, place, len(neighbours), self.crowded), neighbours)
+            link = RingLink(
+                shm.native.Rings(memory, place, len(neighbours), self.crowded), neighbours
+            )
             with office.lock:
                 office.connect(link, neighbours)
 
