@@ -82,7 +82,7 @@ def judge(records: Sequence[Record]) -> Plan | None:
     _require_equal("the number of dimensions", [len(h.shape) for h in headers], "Reshape first.")
     for setting in SETTINGS:
         _require_equal(setting, [getattr(header, setting) for header in headers])
-    plan = Plan(first, [header.shape for header in headers])
+    plan = Plan(first, headers)
     _require_fitting_shapes(plan)
     faults = {
         rank: problem
@@ -108,11 +108,13 @@ def _require_fitting_shapes(plan: Plan) -> None:
         _require_equal("shape", shapes, advice)
 
 
-def _describe(rank: int, record: Record, fault: Exception | None) -> str:
+def _describe(rank: int, record: Record, fault: Exception | None, common: set[str]) -> str:
     header = record.header
     if record.error or fault:
         return f"a bad argument ({(record.error or f'ValueError: {fault}').rstrip('.')})"
-    parts = [header.note] if header.note else []
+    items = header.note.split("; ") if header.note else []
+    own = [item for item in items if len(items) <= 4 or item not in common][:6]
+    parts = ["[" + ", ".join(own + ["..."] * (len(own) < len(items))) + "]"] if items else []
     if header.dtype is not None and (header.kind not in FROM_ROOT or header.root == rank):
         parts.append(f"{header.dtype.name} of shape {header.shape}")
     for setting in SETTINGS:
@@ -125,7 +127,9 @@ def _describe(rank: int, record: Record, fault: Exception | None) -> str:
 def explain(problem: Disagreement, records: Sequence[Record], lines: Sequence[str]) -> str:
     """The message, with ranks that did the same thing on the same line named together."""
     alike = defaultdict(list)
+    common = set.intersection(*(set(record.header.note.split("; ")) for record in records))
     for rank, (record, line) in enumerate(zip(records, lines)):
-        alike[f"{_describe(rank, record, problem.faults.get(rank))} at {line}"].append(rank)
+        what = _describe(rank, record, problem.faults.get(rank), common)
+        alike[f"{what} at {line}"].append(rank)
     rows = ";\n  ".join(f"{name_ranks(ranks)} passed {what}" for what, ranks in alike.items())
     return f"the ranks {problem.about}:\n  {rows}\n{problem.advice}".strip()

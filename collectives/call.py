@@ -23,13 +23,14 @@ class Header(NamedTuple):
     dtype: Any = None
     shape: Any = None
     gpu: bool = False
-    note: str = ""  # whatever else the ranks must agree on, in words
+    note: str = ""  # whatever else the ranks must agree on: phrases joined by "; "
     op: Any = None
     root: Any = None
     axis: Any = None
     concat_axis: Any = None
     groups: Any = None
     pairs: Any = None
+    sizes: Any = None  # of the pieces of a split, in place of np.array_split's
 
 
 @lru_cache(maxsize=4096)

@@ -137,21 +137,8 @@ class Communicator:
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """A communicator of the ranks with the same color, ordered by key and then by rank."""
-        group = self._split("split", color, key)
-        return group and Communicator(group, self._on_close)
-
-    def _split(self, name: str, color: Any, key: Any) -> Group | None:
-        group = self._group
-        try:
-            choice = [None if color is None else integer(color, "color"), integer(key, "key")]
-        except TypeError as error:
-            self._team.execute([bad_call(name, error)])
-        wishes = self._team.share(name, [*choice, group.office.new_context()])
-        if color is None:
-            return None
-        ranks = sorted((k, rank) for rank, (c, k, _) in enumerate(wishes) if c == choice[0])
-        addresses = [group.addresses[rank] for _, rank in ranks]
-        return Group(group.office, group.fabric, wishes[ranks[0][1]][2], addresses, group.timeout)
+        group = split_group(self, "split", color, key)
+        return Communicator(group, self._on_close) if group else None
 
     def close(self) -> None:
         """Finish any async calls, and free the communicator. It doesn't wait for other ranks."""
@@ -165,3 +152,24 @@ class Communicator:
 
     def __reduce__(self) -> Any:
         raise TypeError("A Communicator belongs to its rank, and can't be pickled or copied.")
+
+
+def split_group(comm: Communicator, name: str, color: Any, key: Any, timeout: float | None = None) -> Group | None:
+    """The new group of the ranks of `comm` that pass this color. Collective."""
+    group = comm._group
+    try:
+        choice = [None if color is None else integer(color, "color"), integer(key, "key")]
+    except TypeError as error:
+        comm._team.execute([bad_call(name, error)])
+    usual, timeout = group.timeout, timeout or group.timeout
+    group.timeout = timeout
+    try:
+        wishes = comm._general(None, "share", [*choice, group.office.new_context()], name=name)
+    finally:
+        group.timeout = usual
+    if color is None:
+        return None
+    ranks = sorted((k, rank) for rank, (c, k, _) in enumerate(wishes) if c == choice[0])
+    addresses = [group.addresses[rank] for _, rank in ranks]
+    return Group(group.office, group.fabric, wishes[ranks[0][1]][2], addresses, timeout)
+

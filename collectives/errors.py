@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from itertools import groupby
 from types import FrameType
 
@@ -35,6 +36,8 @@ LIBRARIES = {"collectives", "numpy", "optree", "threading", "contextlib", "runpy
 
 # Generated code keeps, under this global, a function from its own line to the user's.
 SOURCE_MAP = "__source_line__"
+# The frame of such code, while it is suspended for a call that is made on its behalf.
+REPLAYING: ContextVar[FrameType | None] = ContextVar("suspended frame", default=None)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -73,7 +76,7 @@ def user_line(origin: FrameType | str | None = None) -> str:
     """The user's `file:line`. A string is one that was worked out earlier."""
     if isinstance(origin, str):
         return origin
-    frame = user_frame(origin)
+    frame = (origin is None and REPLAYING.get()) or user_frame(origin)
     return line_of(frame, frame.f_lineno)
 
 

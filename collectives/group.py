@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Protocol
 
-from collectives.errors import CollectiveError, name_ranks, summarise, user_frame
+from collectives.errors import CollectiveError, MismatchError, PeerError, name_ranks, summarise, user_frame
 from collectives.post.lookout import Wait
 from collectives.post.office import Office
 from collectives.transports.base import Gate, Transport
@@ -118,11 +118,11 @@ class Group:
             if self.failure is not None:
                 return
             how = f"raised {summarise(error)}"
-            if not isinstance(error, CollectiveError):
-                own = self.name(self.office.address)
-                error = details.pop("afterwards", CollectiveError)(
-                    f"This communicator can't be used any more: {own} {how}."
-                )
+            culprit = details.pop("culprit", None)
+            own = self.name(self.office.address) if culprit is None else f"rank {culprit}"
+            details.setdefault("who", own)
+            if isinstance(error, MismatchError) or not isinstance(error, CollectiveError):
+                error = PeerError(f"This call can't go on, because {own} {how}.")
             self._end(copy.copy(error), how, details, None)
 
     def _end(

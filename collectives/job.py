@@ -23,10 +23,14 @@ def _forget_world() -> None:
 os.register_at_fork(after_in_child=_forget_world)
 
 
-def _alone() -> Communicator:
+def lone_group() -> Group:
     office = Office(0, 1, LocalLink(0, {}))
-    ending.enrol(office, None)
-    group = Group(office, None, office.new_context(), [0], settings.timeout())
+    return Group(office, None, office.new_context(), [0], settings.timeout())
+
+
+def _alone() -> Communicator:
+    group = lone_group()
+    ending.enrol(group.office, None)
     return Communicator(group, ending.retire_unused)
 
 

@@ -24,7 +24,8 @@ class Meeting:
     def execute(self, rank: int, call: Call) -> Any:
         team = self._team
         team.group.require_usable()
-        call.origin, call.place = sys._getframe(1), call.place and call.place.pinned()
+        call.origin = call.origin or sys._getframe(1)
+        call.place = call.place and call.place.pinned()
         with self._lock:
             calls, absent, outcomes = self._calls, self._absent, self._outcomes
             calls[rank] = call
@@ -36,8 +37,11 @@ class Meeting:
             outcomes += self._make([calls[rank] for rank in team.ranks])
             office.bell.ring()
         else:
-            name = call.header.name
-            office.wait(Wait("meeting", lambda: not absent, team.group, [rank], name, (), absent))
+            wait = Wait("meeting", lambda: not absent, team.group, [rank], call.header.name)
+            wait.awaited, wait.origin = absent, call.origin
+            if call.header.kind == "finish":  # the others may take as long as they need
+                wait.patient = True
+            office.wait(wait)
             office.wait(Wait("parked", lambda: outcomes))
         outcome = outcomes[rank - team.ranks.start]
         if isinstance(outcome, BaseException):

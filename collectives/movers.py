@@ -1,4 +1,4 @@
-"""Carries out a plan: cuts the local arrays, has a mover carry the pieces, joins or reduces them."""
+"""Carries out a plan: cuts the local arrays, has the pieces moved, joins or reduces them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -148,7 +148,8 @@ def reduce_everywhere(
 
 def route(plan: Plan, calls: Sequence[Call], ranks: range, mover: Mover) -> list[Array]:
     """Any other collective that moves data."""
-    sends, receives, landed = [], [], []
+    sends, receives = [], []
+    landed: list[Array] = []
     for rank, call in zip(ranks, calls):
         place, (shape, slots) = call.place or HOST, plan.arrivals(rank)
         if call.x is not None:

@@ -6,7 +6,7 @@ array or its piece of a split; and the pieces are joined, reduced or, if there i
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from collectives import dtypes
 from collectives.call import FROM_ROOT, Header
@@ -40,17 +40,19 @@ class Arrivals(NamedTuple):
 
 
 class Plan:
-    def __init__(self, header: Header, shapes: Sequence[Shape]) -> None:
+    def __init__(self, header: Header, headers: Sequence[Header]) -> None:
+        """`header` speaks for all in what the ranks must agree on; `headers` has each rank's."""
+        shapes = [each.shape for each in headers]
+        self._sizes = [each.sizes for each in headers]
         self.header, self.kind = header, header.kind
         self.size = len(shapes)
         self.stacks = self.kind in GATHERS and not header.shape
         self.shapes = [(1,)] * self.size if self.stacks else shapes
         self.reduces = header.op is not None
-        self.accumulator, self.dtype = (
-            dtypes.reduction_dtypes(header.dtype, header.op)
-            if self.reduces
-            else (header.dtype,) * 2
-        )
+        self.dtype: Any = header.dtype
+        self.accumulator: Any = header.dtype
+        if self.reduces:
+            self.accumulator, self.dtype = dtypes.reduction_dtypes(header.dtype, header.op)
         splits = self.kind in ("scatter", "reduce_scatter", "all_to_all")
         self.split_axis: int | None = header.axis if splits else None
         self.join_axis: int | None = header.axis if self.kind in GATHERS else header.concat_axis
@@ -78,7 +80,11 @@ class Plan:
         if axis is None:
             return (None if self.stacks else ...,), shape
         group = self.group(dest)
-        start, stop = split_bounds(shape[axis], len(group), group.index(dest))
+        position, sizes = group.index(dest), self._sizes[source]
+        if sizes is None:
+            start, stop = split_bounds(shape[axis], len(group), position)
+        else:
+            start, stop = sum(sizes[:position]), sum(sizes[: position + 1])
         return along(axis, start, stop), with_length(shape, axis, stop - start)
 
     def departures(self, source: int) -> list[tuple[int, Index]]:
@@ -115,4 +121,4 @@ class Plan:
 @lru_cache(maxsize=256)
 def plan_for_equals(header: Header, size: int) -> Plan:
     """The plan if every rank has this same header."""
-    return Plan(header, [header.shape] * size)
+    return Plan(header, [header] * size)

@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 from collectives import agreement, movers, profile, settings
-from collectives.call import FROM_ROOT, WITHOUT_DATA, Call, Header, key_of, make_call
+from collectives.call import FROM_ROOT, WITHOUT_DATA, Call, Header, key_of
 from collectives.errors import MismatchError, PeerError, name_ranks, user_line
 from collectives.group import Group
 from collectives.movers import HostMover, Mover
@@ -63,12 +63,6 @@ class Team:
         finally:
             self.group.release()
         raise error
-
-    def share(self, name: str, value: Any = None, note: str = "") -> list[Any]:
-        """Every member's value, which JSON must be able to hold."""
-        return self.execute(
-            [make_call("share", 0, 1, value, name=name, note=note)] * len(self.ranks)
-        )[0]
 
     def attempt(self, calls: Sequence[Call], spent: bool = False) -> list[Any]:
         """As `execute`, for a caller that has claimed the group. Raises Refusal."""
@@ -186,7 +180,7 @@ class Team:
     def _carry_out(self, plan: Plan | None, calls: Sequence[Call], on_gpus: bool) -> list[Any]:
         if plan is None:
             sharing = calls[0].header.kind == "share"
-            return [self.group.transport.gather_json(calls[0].x) if sharing else None] * len(calls)
+            return [self._gather([call.x for call in calls]) if sharing else None] * len(calls)
         mover = self._mover(calls, on_gpus)
         if plan.everywhere:
             return movers.reduce_everywhere(plan, calls, self.ranks, mover, None) or []

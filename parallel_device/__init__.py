@@ -1,0 +1,75 @@
+"""Run NumPy code on threads, MPI ranks and GPUs, with the serial program's answer."""
+
+from parallel_device import shadowing as _shadowing  # noqa: F401
+
+# isort: split
+from collectives import (
+    CollectiveError,
+    CollectiveTimeout,
+    DeadlockError,
+    MismatchError,
+    PeerError,
+)
+from parallel_device import methods as _methods  # noqa: F401
+from parallel_device import nn
+from parallel_device.autodiff.api import (
+    Tape,
+    grad,
+    jvp,
+    stop_gradient,
+    value_and_grad,
+    vjp,
+)
+from parallel_device.autodiff.checking import check_gradients
+from parallel_device.autodiff.custom import custom_gradient
+from parallel_device.communication import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    assert_replicated,
+    barrier,
+    broadcast,
+    permute,
+    reduce_scatter,
+    shift,
+)
+from parallel_device.device import ParallelDevice
+from parallel_device.exact import exact_sum
+from parallel_device.point_to_point import recv, send
+from parallel_device.storage.saving import save
+from parallel_device.tensor import ParallelTensor, VaryingError
+from parallel_device.tracing.function import function
+
+__all__ = [
+    "CollectiveError",
+    "CollectiveTimeout",
+    "DeadlockError",
+    "MismatchError",
+    "ParallelDevice",
+    "ParallelTensor",
+    "PeerError",
+    "Tape",
+    "VaryingError",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "assert_replicated",
+    "barrier",
+    "broadcast",
+    "check_gradients",
+    "custom_gradient",
+    "exact_sum",
+    "function",
+    "grad",
+    "jvp",
+    "nn",
+    "permute",
+    "recv",
+    "reduce_scatter",
+    "save",
+    "send",
+    "shift",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+]

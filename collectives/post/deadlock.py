@@ -31,8 +31,8 @@ def _blockers(address: int, wait: dict[str, Any], stuck: dict[int, Status]) -> l
     return [] if wait["kind"] == "room" and len(found) < len(wait["on"]) else found
 
 
-def find_deadlock(own: int, statuses: dict[int, Status]) -> tuple[list[int], list[str]]:
-    """The members of the deadlock that `own` is in, and who waits for whom; or nothing."""
+def find_deadlock(own: int, statuses: dict[int, Status]) -> list[str]:
+    """Who waits for whom in the deadlock that `own` is part of; nothing if there is none."""
     stuck = {address: status for address, status in statuses.items() if status["waits"]}
     while own in stuck:
         free = [
@@ -45,11 +45,11 @@ def find_deadlock(own: int, statuses: dict[int, Status]) -> tuple[list[int], lis
         for address in free:
             del stuck[address]
     else:
-        return [], []
+        return []
     lines = []
     for address in sorted(stuck):
         for wait in stuck[address]["waits"]:
             blockers = _blockers(address, wait, stuck)
             ranks = wait["awaited"] or [r for other in blockers for r in wait["ranks"][str(other)]]
             lines.append(f"{wait['text']} for {name_ranks(ranks)}")
-    return sorted(stuck), lines
+    return lines

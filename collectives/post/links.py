@@ -130,7 +130,8 @@ class RingLink(Link):
         for place in self.rings.ready():
             self.moved = True
             while place in self.incoming or (head := self.rings.peek(place)):
-                letter, size, done = self.incoming.pop(place, None) or (*blank_letter(head), 0)
+                begun = place in self.incoming
+                letter, size, done = self.incoming.pop(place) if begun else (*blank_letter(head), 0)
                 done = self.rings.take(place, size, letter.body(), done)
                 if done < size + letter.array.nbytes:
                     self.incoming[place] = (letter, size, done)

@@ -52,6 +52,7 @@ class Wait:
     awaited: Sequence[int] = ()  # the ranks, if the addresses don't tell
     number: int = 0
     polled: bool = False
+    patient: bool = False  # it has no deadline
     origin: FrameType | str | None = None
     began: float = field(default_factory=time.monotonic)
     checked: float = 0.0
@@ -112,6 +113,8 @@ class Lookout:
             wait.describe()  # only this thread can find its own line
             self._check_processes(wait, group)
             self._check_deadlock(wait, group, waited)
+            if wait.patient:
+                return
             if waited > group.timeout:
                 self._time_out(wait, group)
             if waited > min(WARN_AFTER, group.timeout / 2) and not wait.warned:
@@ -134,11 +137,11 @@ class Lookout:
         # A member that only passes on another's failure is not the cause.
         address, notice = min(notices.items(), key=lambda item: "cause" in item[1])
         shared = {key: notice[key] for key in ("deadlock", "late", "status") if key in notice}
-        if self._office.address in notice.get("deadlock", ()):
+        if "deadlock" in notice:
             self._fail(group, DeadlockError(notice["cause"]), cause=notice["cause"], **shared)
         if notice.get("late") == wait.number and self._missing(wait, group):
             self._time_out(wait, group, f"{group.name(address)} gave up")
-        cause = notice.get("cause") or f"{group.name(address)} {notice['how']}"
+        cause = notice.get("cause") or f"{notice.get('who', group.name(address))} {notice['how']}"
         advice = notice.get("advice", "")
         text = f"{wait.describe()}, but {cause.rstrip('.')}. {advice}".strip()
         shared.pop("late", None)
@@ -234,12 +237,12 @@ class Lookout:
         ]
         office.tell(status, readers)
         self._announced.update(dict.fromkeys(readers, status))
-        members, lines = find_deadlock(office.address, {**self._statuses, office.address: status})
-        if members and not wait.over():
+        lines = find_deadlock(office.address, {**self._statuses, office.address: status})
+        if lines and not wait.over():
             cause = (
                 "ranks wait for each other, and none can go on:\n  "
                 + "\n  ".join(lines)
                 + "\nEvery recv needs a send with the same tag, and every rank must make the same "
                 "collectives in the same order."
             )
-            self._fail(group, DeadlockError(cause), cause=cause, deadlock=members)
+            self._fail(group, DeadlockError(cause), cause=cause, deadlock=True)

@@ -1,0 +1,141 @@
+"""The one rule for gradients across devices: the first and last step of a backward pass.
+
+A replicated target is one number held `size` times, so each copy is seeded with 1/size, and the
+shares of a replicated source are summed. A varying target seeds each device's own loss with 1.
+"""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from collectives import MismatchError
+from collectives.errors import name_ranks, user_line
+from collectives.places import on_gpu
+from parallel_device.autodiff.primitives import full, marked, shapes_of
+from parallel_device.autodiff.tape import Node, backward
+from parallel_device.communication import ALL_REDUCE
+from parallel_device.components import Components
+from parallel_device.context import Args, setting
+from parallel_device.dispatch import apply
+from parallel_device.leaving import check_when_read
+from parallel_device.ops import primitive
+from parallel_device.tensor import Each, ParallelTensor
+
+MOST_SAMPLED = 12  # tensors
+PICKS = 4  # values from each
+
+REPLICATED_TARGET: ContextVar[bool] = ContextVar("a replicated target's pass", default=False)
+
+Target = tuple[ParallelTensor, Node | None, Any]  # and its cotangent; None for ones
+Source = tuple[ParallelTensor, Node | None]
+
+
+@primitive(fresh=True, raw=True, varying=lambda *_: True)
+def sample(values: list[Any], dtype: np.dtype, rank: int, size: int, place: Any) -> Any:
+    """A table with a few elements of each value in this device's row. Summed over the devices, it
+    shows every device all the rows, so that all reach the same verdict."""
+    if place.gpu:
+        with place.scope():
+            table = place.xp.zeros((size, len(values), PICKS), dtype)
+            for column, x in enumerate(values):
+                flat = place.put(x).ravel()
+                picks = flat[:: max(flat.size // PICKS, 1)][:PICKS]
+                table[rank, column, : picks.size] = picks
+            return table.reshape(size, -1)
+    row: list[Any] = []
+    for x in values:
+        if (last := getattr(x, "size", 1) - 1) > 0:
+            item = x.item
+            row += (item(0), item(last // 3), item(last - last // 3), item(last))
+        else:
+            row += (0.0 if last else x.item() if hasattr(x, "item") else x, 0.0, 0.0, 0.0)
+    table = np.zeros((size, len(row)), dtype)
+    table[rank] = row
+    return table
+
+
+def _compare_rows(names: tuple[str, ...], precision: float, line: str, table: np.ndarray) -> None:
+    picks = table.reshape(len(table), len(names), PICKS).astype(np.float64)
+    with np.errstate(all="ignore"):
+        scale = np.where(np.isfinite(picks), np.abs(picks), 0).max((0, 2), keepdims=True)
+        close = np.abs(picks - picks[0]) <= np.sqrt(precision) * scale
+    agree = (close | (picks == picks[0]) | (np.isnan(picks) & np.isnan(picks[0]))).all(2)
+    if not agree.all():
+        column = int(np.argmin(agree.all(0)))
+        ranks = np.flatnonzero(~agree[:, column]).tolist()
+        raise MismatchError(
+            f"In the gradient at {line or user_line()}, {names[column]} counts as replicated, but "
+            f"has other values on {name_ranks(ranks)} than on rank 0. A host value differs between "
+            "the processes: an unseeded generator, a local length or a rank. Seed it, all_reduce "
+            "it, or pass it through device.replicate."
+        )
+
+
+@primitive(joint=True)
+def verify_sample(device: Components, rows: Sequence[Args]) -> list[None]:
+    table, names, precision = rows[0]
+    if on_gpu(table):
+        check_when_read(partial(_compare_rows, names, precision, user_line()), table)
+    elif (bits := table.tobytes()) != bits[: table.strides[0]] * len(table):
+        _compare_rows(names, precision, "", table)
+    return [None] * len(rows)
+
+
+def _precision(dtype: np.dtype) -> float:
+    return 2.0**-7 if dtype.kind == "V" else float(np.finfo(dtype).eps)
+
+
+def _summed(
+    device: Any, targets: Sequence[Target], sources: Sequence[Source], shares: list[Any]
+) -> list[Any]:
+    """Sum the replicated sources' shares, in one message that also carries the sample."""
+    chosen = [i for i, (x, _) in enumerate(sources) if x.replicated and shares[i] is not None]
+    leaves, paths = [shares[i] for i in chosen], [f"source {i}" for i in chosen]
+    guarded = device.team.group.size > 1  # in one process, a host value is one object
+    if guarded:
+        named = [("the target", targets[0][0])]
+        named += [(f"source {i}", x) for i, (x, _) in enumerate(sources) if x.replicated]
+        if len(named) > MOST_SAMPLED:
+            named = [named[i * (len(named) - 1) // (MOST_SAMPLED - 1)] for i in range(MOST_SAMPLED)]
+        names, values = zip(*named)
+        dtype = np.dtype(np.float32 if leaves and leaves[0].dtype.itemsize <= 4 else np.float64)
+        where = Each(list(device.local_ids)), device.size, Each(device.places)
+        leaves.append(apply(sample, (list(values), dtype, *where)))
+        paths.append("a sample")
+    totals = apply(ALL_REDUCE, (leaves, "sum", None, tuple(paths), "a gradient")) if leaves else []
+    if guarded:
+        precision = max(_precision(x) for x in {dtype, *(value.dtype for value in values)})
+        apply(verify_sample, (totals[-1], names, precision))
+    summed = dict(zip(chosen, totals))
+    return [summed[i] if i in summed else _own(g, True) for i, g in enumerate(shares)]
+
+
+def _own(g: Any, varying: bool) -> Any:
+    return None if g is None else apply(marked, (g, varying))
+
+
+def gradients(targets: Sequence[Target], sources: Sequence[Source], last: bool) -> list[Any]:
+    """Each source's gradient, None if it is unconnected. `last` lets the tape be freed."""
+    totals: list[Any] = [None] * len(sources)
+    kinds = [[t for t in targets if t[0].replicated is flag] for flag in (True, False)]
+    for replicated, group in zip((True, False), kinds):
+        if not group:
+            continue
+        device = group[0][0]._device
+        weight = 1 / device.size if replicated else 1
+        seeds = [
+            (node, full(device, shapes_of(y), weight, y.dtype) if g is None else g * weight)
+            for y, node, g in group
+            if node
+        ]
+        with setting(REPLICATED_TARGET, replicated):
+            shares = backward(seeds, [node for _, node in sources], last and not all(kinds))
+        if replicated:
+            shares = _summed(device, group, sources, shares)
+        else:
+            shares = [_own(g, True) for g in shares]
+        totals = [a if b is None else b if a is None else a + b for a, b in zip(totals, shares)]
+    return totals

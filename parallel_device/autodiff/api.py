@@ -1,0 +1,230 @@
+"""`Tape`, `grad`, `value_and_grad`, `vjp`, `jvp` and `stop_gradient`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from parallel_device import nests
+from parallel_device.autodiff.across import gradients
+from parallel_device.autodiff.follower import is_real
+from parallel_device.autodiff.forward import Forward
+from parallel_device.autodiff.primitives import alias, marked, shapes_of, stopped, zeros_like
+from parallel_device.autodiff.rules.table import GradientError
+from parallel_device.autodiff.tape import Node, Recorder
+from parallel_device.context import LAYERS, Args, Kwargs, setting
+from parallel_device.dispatch import apply
+from parallel_device.lifting import Lift
+from parallel_device.tensor import WEAK, ParallelTensor, VaryingError
+
+
+def _require_real(x: ParallelTensor, what: str) -> ParallelTensor:
+    if not is_real(x.dtype):
+        raise GradientError(
+            f"{what} must be real floating-point, but has dtype {x.dtype}. Convert it with "
+            ".astype(float), or write 2.0 for 2."
+        )
+    return x
+
+
+def _require_tensors(nest: Any, what: str) -> tuple[list[ParallelTensor], nests.Structure]:
+    leaves, structure = nests.flatten(nest)
+    for leaf in leaves:
+        if type(leaf) is not ParallelTensor:
+            raise TypeError(
+                f"{what} takes tensors, not {type(leaf).__name__}. Make one with "
+                "device.replicate or parallel_device.numpy, or use par.grad, which takes arrays."
+            )
+    return leaves, structure
+
+
+class Tape:
+    """Records, while it is entered, the ops on the tensors that it watches."""
+
+    __module__ = "parallel_device"
+
+    def __init__(self) -> None:
+        self._recorder = Recorder()
+        self._watched: dict[int, tuple[ParallelTensor, Node]] = {}
+
+    def __enter__(self) -> Self:
+        if self._recorder in LAYERS.get():
+            raise RuntimeError("This tape is already recording. Nest a new Tape() instead.")
+        LAYERS.set((*LAYERS.get(), self._recorder))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        LAYERS.set(tuple(layer for layer in LAYERS.get() if layer is not self._recorder))
+
+    def watch(self, x: Any) -> None:
+        """Follow these tensors from now on."""
+        for tensor in _require_tensors(x, "watch")[0]:
+            _require_real(tensor, "A watched tensor")
+            node = self._recorder.mark_of(tensor) or self._recorder.source(tensor)
+            self._watched.setdefault(id(tensor), (tensor, node))
+
+    def _node(self, tensor: ParallelTensor) -> Node | None:
+        return self._watched[id(tensor)][1] if id(tensor) in self._watched else self._recorder.mark_of(tensor)
+
+    def gradient(self, target: Any, sources: Any) -> Any:
+        """The gradient of the sum of `target` by each of `sources`; None for an unconnected one.
+
+        A replicated target gives the serial program's gradient; a varying one, each device's share.
+        """
+        targets = [(y, self._recorder.mark_of(y), None) for y in _require_tensors(target, "gradient")[0]]
+        leaves, structure = _require_tensors(sources, "gradient")
+        for y, _, _ in targets:
+            _require_real(y, "The target")
+        nodes = [(_require_real(x, "A source"), self._node(x)) for x in leaves]
+        return structure.build(gradients(targets, nodes, last=False))
+
+
+def _source(lift: Lift, value: Any) -> ParallelTensor:
+    """A tensor of its own, so that the same one closed over or passed twice is told apart."""
+    if type(value) is not ParallelTensor or lift.plain:
+        return _require_real(lift.tensor(value), "An argument to differentiate by")
+    _require_real(value, "An argument to differentiate by")
+    weak = type(value._parts[0]) in WEAK
+    return apply(marked, (value, not value.replicated)) if weak else apply(alias, (value,))
+
+
+class _Recording:
+    """A call of `f` under a new tape."""
+
+    def __init__(
+        self, f: Callable[..., Any], args: Args, kwargs: Kwargs, chosen: Sequence[int], has_aux: bool
+    ) -> None:
+        leaves, self.inputs = nests.flatten(tuple(args[i] for i in chosen))
+        self.lift = lift = Lift(leaves + nests.flatten((args, kwargs))[0])
+        recorder, own = Recorder(), list(args)
+        with lift.entered():
+            tensors = [_source(lift, leaf) for leaf in leaves]
+            self.sources = [(tensor, recorder.source(tensor)) for tensor in tensors]
+            for position, value in zip(chosen, self.inputs.build(tensors)):
+                own[position] = value
+            with setting(LAYERS, (*LAYERS.get(), recorder)):
+                result = f(*own, **kwargs)
+                if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                    raise TypeError("With has_aux=True, the function must return (value, aux).")
+                self.value, self.aux = result if has_aux else (result, None)
+                leaves, self.outputs = nests.flatten(self.value)
+                outputs = [lift.tensor(y) for y in leaves]
+                self.targets = [(y, recorder.mark_of(y, LAYERS.get()[:-1])) for y in outputs]
+
+    def pull(self, cotangents: Sequence[Any], last: bool) -> Any:
+        targets = [(y, node, g) for (y, node), g in zip(self.targets, cotangents) if is_real(y.dtype)]
+        varying = not all(y.replicated for y, _, _ in targets)
+        with self.lift.entered():
+            found = gradients(targets, self.sources, last)
+            filled = [
+                apply(marked, (zeros_like(x), varying or not x.replicated)) if g is None else g
+                for g, (x, _) in zip(found, self.sources)
+            ]
+        return self.lift.results(self.inputs.build(filled))
+
+
+def _positions(argnums: Any, count: int) -> list[int]:
+    chosen = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(isinstance(i, int) and -count <= i < count for i in chosen):
+        raise TypeError(f"argnums is {argnums!r}, but the call has {count} positional arguments.")
+    if len({i % count for i in chosen}) < len(chosen):
+        raise ValueError(f"argnums names an argument twice: {argnums!r}.")
+    return chosen
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that returns `f`'s scalar value, and its gradient by the arguments `argnums`.
+
+    With `has_aux`, `f` returns (value, aux), and the result is ((value, aux), gradient).
+    """
+
+    @functools.wraps(f)
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        call = _Recording(f, args, kwargs, _positions(argnums, len(args)), has_aux)
+        if call.outputs.spec is not None or call.targets[0][0].ndim:
+            raise TypeError(
+                "A gradient needs a function that returns one scalar. Sum the result, use "
+                "has_aux=True for extra values, or use par.vjp."
+            )
+        _require_real(call.targets[0][0], "The function's value")
+        grads = call.pull([None], last=True)
+        value = call.lift.results((call.value, call.aux) if has_aux else call.value)
+        return value, grads[0] if isinstance(argnums, int) else grads
+
+    return differentiated
+
+
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """As `value_and_grad`, without the value: it returns the gradient, or (gradient, aux)."""
+    both = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f)
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        value, grads = both(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return differentiated
+
+
+def _direction(lift: Lift, value: Any, like: ParallelTensor, what: str) -> ParallelTensor:
+    """A tangent or cotangent for `like`."""
+    tensor = lift.tensor(value)
+    given, expected = shapes_of(tensor).values, shapes_of(like).values
+    if given != expected:
+        raise ValueError(f"A {what} has the shapes {given}, but its value has {expected}.")
+    return tensor.astype(like.dtype)
+
+
+def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """`f(*primals)`, and a function from its cotangent to a tuple of the primals' cotangents."""
+    call = _Recording(f, primals, {}, range(len(primals)), False)
+    lift = call.lift
+
+    def pullback(cotangent: Any) -> Any:
+        given = nests.flatten_like(call.outputs, cotangent, "A result and its cotangent")
+        cotangents = []
+        for value, (y, _) in zip(given, call.targets):
+            if y.replicated and type(value) is ParallelTensor and not value.replicated:
+                raise VaryingError(
+                    "A replicated result is one value, and needs a replicated cotangent, but this "
+                    "one varies. Combine it with par.all_reduce first."
+                )
+            with lift.entered():
+                cotangents.append(_direction(lift, value, y, "cotangent") if is_real(y.dtype) else None)
+        return call.pull(cotangents, last=False)
+
+    return lift.results(call.value), pullback
+
+
+def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """`f(*primals)`, and its derivative in the direction `tangents`."""
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise TypeError("primals and tangents must be tuples, with an item for each argument.")
+    leaves, inputs = nests.flatten(tuple(primals))
+    given = nests.flatten_like(inputs, tuple(tangents), "primals and tangents")
+    lift, forward = Lift(leaves + given), Forward()
+    with lift.entered():
+        sources = [_source(lift, leaf) for leaf in leaves]
+        directions = [_direction(lift, t, x, "tangent") for t, x in zip(given, sources)]
+        for source, direction in zip(sources, directions):
+            forward.follow(source, direction)
+        below = LAYERS.get()
+        with setting(LAYERS, (*below, forward)):
+            value = f(*inputs.build(sources))
+        leaves, outputs = nests.flatten(value)
+        varying, results = not all(t.replicated for t in directions), []
+        for y in map(lift.tensor, leaves):
+            tangent = forward.mark_of(y, below)
+            tangent = zeros_like(y) if tangent is None else tangent
+            results.append(apply(marked, (tangent, varying or not y.replicated)))
+    return lift.results(value), lift.results(outputs.build(results))
+
+
+def stop_gradient(x: Any) -> Any:
+    """The same values, with no gradient flowing back through them."""
+    return nests.map_nest(
+        lambda leaf: apply(stopped, (leaf,)) if type(leaf) is ParallelTensor else leaf, x
+    )

@@ -1,0 +1,88 @@
+"""`check_gradients`: derivatives against finite differences."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from parallel_device import nests
+from parallel_device.autodiff.api import grad, jvp
+from parallel_device.autodiff.follower import is_real
+from parallel_device.autodiff.primitives import shapes_of
+from parallel_device.autodiff.rules.table import GradientError
+from parallel_device.communication import all_reduce
+from parallel_device.dispatch import apply
+from parallel_device.lifting import Lift
+from parallel_device.ops import primitive
+from parallel_device.tensor import Each, ParallelTensor
+
+STEP = 1e-6
+TOLERANCE = 1e-4
+
+
+@primitive(fresh=True, on_host=True)
+def _noise(shape: tuple[int, ...], seed: int, rank: int) -> Any:
+    return np.random.default_rng([seed, rank]).standard_normal(shape)
+
+
+def _like(x: ParallelTensor, seed: int) -> ParallelTensor:
+    ranks = 0 if x.replicated else Each(list(x._device.local_ids), varying=True)
+    return apply(_noise, (shapes_of(x), seed, ranks), device=x._device)
+
+
+def _inner(a: ParallelTensor, b: ParallelTensor) -> ParallelTensor:
+    """The inner product over all devices, in which a replicated value counts once."""
+    product = (a * b).sum()
+    return product if product.replicated else all_reduce(product)
+
+
+def _check(f: Callable[..., Any], xs: list[ParallelTensor], order: int, lift: Lift, depth: int) -> None:
+    def scalar(*inputs: Any) -> Any:
+        ys = [y for y in map(lift.tensor, nests.flatten(f(*inputs))[0]) if is_real(y.dtype)]
+        return sum(_inner(y, _like(y, 1000 * depth + i)) for i, y in enumerate(ys))
+
+    everything = tuple(range(len(xs)))
+    value, grads = float(scalar(*(x.copy() for x in xs))), grad(scalar, everything)(*(x.copy() for x in xs))
+    for index, x in enumerate(xs):
+        direction = _like(x, 1000 * depth + 500 + index)
+
+        def along(moved: Any, index: int = index) -> Any:
+            return scalar(*(moved if i == index else other.copy() for i, other in enumerate(xs)))
+
+        step = STEP * np.maximum(np.abs(x), 1) * direction
+        expected = float(along(x + step) - along(x - step)) / (2 * STEP)
+        found = {"reverse": float(_inner(grads[index], step / STEP))}
+        try:
+            tangent = jvp(along, (x.copy(),), (step / STEP,))[1]
+            found["forward"] = float(tangent if tangent.replicated else all_reduce(tangent, "mean"))
+        except GradientError as error:
+            if "reverse mode only" not in str(error):
+                raise
+        for mode, slope in found.items():
+            if not abs(slope - expected) <= TOLERANCE * abs(expected) + 1e-7 * max(abs(value), 1):
+                raise AssertionError(
+                    f"The derivative of order {depth} by array {index} of the arguments is wrong "
+                    f"in {mode} mode: along a random direction it is {slope:.8g}, and finite "
+                    f"differences give {expected:.8g}."
+                )
+    if depth < order:
+        _check(grad(scalar, everything), xs, order, lift, depth + 1)
+
+
+def check_gradients(f: Callable[..., Any], args: Sequence[Any], order: int = 1) -> None:
+    """Raise AssertionError if a derivative of `f` at `args`, up to `order`, disagrees with finite
+    differences. They are taken in float64; arguments that aren't floating-point stay fixed."""
+    if not isinstance(args, tuple | list) or not isinstance(order, int) or order < 1:
+        raise TypeError("Pass the arguments as a tuple, and an order of 1 or more.")
+    leaves, structure = nests.flatten(tuple(args))
+    lift = Lift(leaves)
+    chosen = [i for i, x in enumerate(leaves) if is_real((x if nests.is_array(x) else np.asarray(x)).dtype)]
+    if not chosen:
+        raise TypeError("check_gradients needs a floating-point argument to differentiate by.")
+
+    def flat(*values: Any) -> Any:
+        changed = dict(zip(chosen, values))
+        return f(*structure.build([changed.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    with lift.entered():
+        _check(flat, [lift.tensor(leaves[i]).astype(np.float64) for i in chosen], order, lift, 1)

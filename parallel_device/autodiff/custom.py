@@ -1,0 +1,126 @@
+"""`custom_gradient`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from parallel_device import nests
+from parallel_device.autodiff.across import REPLICATED_TARGET
+from parallel_device.autodiff.api import stop_gradient
+from parallel_device.autodiff.follower import Follower
+from parallel_device.autodiff.primitives import full, marked, shapes_of, spread, stopped
+from parallel_device.autodiff.rules.collective import sum_over_devices
+from parallel_device.autodiff.rules.movement import Pullbacks
+from parallel_device.autodiff.rules.table import GradientError, rule
+from parallel_device.context import LAYERS
+from parallel_device.dispatch import apply
+from parallel_device.ops import Op
+from parallel_device.placing import on_device
+from parallel_device.tensor import ParallelTensor, tensors_in
+
+
+@dataclass
+class Custom:
+    """One call of a function with a custom gradient."""
+
+    again: Callable[[], Any]  # calls it on its real arguments
+    backward: Callable[..., Any]
+    inputs: nests.Structure
+    leaves: list[Any]
+    outputs: nests.Structure
+    ys: list[ParallelTensor]
+
+
+def _followed(values: Any) -> bool:
+    followers = [layer for layer in LAYERS.get() if isinstance(layer, Follower)]
+    return any(f.mark_of(t) is not None for f in followers for t in tensors_in(values))
+
+
+def _call_backward(call: Custom, backward: Callable[..., Any], cotangents: list[Any]) -> list[Any]:
+    nest = call.outputs.build(cotangents)
+    returned = backward(*nest) if isinstance(nest, tuple | list) else backward(nest)
+    count = call.inputs.spec.num_children
+    wrapped = count > 1 or (
+        isinstance(returned, tuple | list) and len(returned) == 1 and call.inputs.paths == ("[0]",)
+    )
+    per_argument = tuple(returned) if wrapped and isinstance(returned, tuple | list) else (returned,)
+    if len(per_argument) != count:
+        raise ValueError(
+            f"A custom backward must return a gradient (or None) for each of the function's "
+            f"{count} positional arguments, but it returned {len(per_argument)}."
+        )
+    leaves = []
+    for spec, given in zip(call.inputs.spec.children(), per_argument):
+        leaves += [None] * spec.num_leaves if given is None else spec.flatten_up_to(given)
+    return [leaves[index] for index in call.inputs.order] if call.inputs.order else leaves
+
+
+def _custom_back(g: list[Any], call: Custom) -> list[Any]:
+    """The tape carries each device's share of a replicated value's cotangent. `backward` is given
+    the whole, and what it makes of that for a replicated argument is shared out again."""
+    device, backward = call.ys[0]._device, call.backward
+    if _followed(call.leaves):  # a second derivative: `backward` must see how its values arose
+        backward = call.again()[1]
+    joins = any(not x.replicated for x in tensors_in(call.leaves))
+    whole = [y.replicated and (REPLICATED_TARGET.get() or joins) for y in call.ys]
+    totals: list[Any] = [None] * len(call.leaves)
+    for summed in sorted({flag for flag, c in zip(whole, g) if c is not None}):
+        cotangents = [
+            c if c is not None and flag is summed else full(device, shapes_of(y), 0, y.dtype)
+            for c, flag, y in zip(g, whole, call.ys)
+        ]
+        if summed:
+            cotangents = sum_over_devices(cotangents)
+        else:
+            cotangents = [apply(marked, (c, True)) for c in cotangents]
+        for i, (x, dx) in enumerate(zip(call.leaves, _call_backward(call, backward, cotangents))):
+            if dx is None or type(x) is not ParallelTensor:
+                continue
+            dx = apply(spread, (on_device(device, dx), shapes_of(x)))
+            dx = dx / device.size if summed and x.replicated else dx
+            totals[i] = dx if totals[i] is None else totals[i] + dx
+    return totals
+
+
+def _join(ys: list[Any], xs: list[Any], call: Custom) -> list[Any]:
+    return [stopped.function(y) for y in ys]
+
+
+JOIN = Op("custom_gradient", _join, fresh=True, ours=True)
+
+
+@rule(JOIN, lists=True)
+def _joined(out: Any, ys: Any, xs: Any, call: Custom) -> Pullbacks:
+    return [None, (_custom_back, call)]
+
+
+def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f` returns (y, backward), and `backward(dy)` the gradient by each positional argument.
+
+    Under a replicated target, `dy` is the serial program's cotangent on any number of devices.
+    """
+
+    @functools.wraps(f)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        leaves, inputs = nests.flatten(args)
+        tensors = tensors_in(leaves) if LAYERS.get() else []
+        result = f(*(stop_gradient(args) if tensors else args), **kwargs)
+        if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
+            raise TypeError("A function with a custom_gradient must return (y, backward).")
+        values, outputs = nests.flatten(result[0])
+        if _followed(values):
+            raise GradientError(
+                f"{getattr(f, '__name__', 'The function')} has a custom gradient, but uses a "
+                "watched tensor that isn't among its positional arguments. Pass it as one, or "
+                "apply par.stop_gradient to it."
+            )
+        if not tensors:
+            return result[0]
+        ys = [on_device(tensors[0]._device, value) for value in values]
+        call = Custom(lambda: f(*args, **kwargs), result[1], inputs, leaves, outputs, ys)
+        joined = apply(JOIN, (ys, leaves, call))
+        # The op's own rule would make every result varying if any argument is.
+        return outputs.build([apply(marked, (a, not y.replicated)) for a, y in zip(joined, ys)])
+
+    return wrapper

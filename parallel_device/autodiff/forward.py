@@ -1,0 +1,56 @@
+"""Forward mode: each followed tensor's mark is its tangent."""
+
+from typing import Any
+
+from parallel_device.autodiff.follower import Edge, Follower
+from parallel_device.autodiff.primitives import shapes_of, spread, zeros_like
+from parallel_device.autodiff.rules.table import GradientError, Rule
+from parallel_device.autodiff.tape import Recorder, backward, fit
+from parallel_device.context import LAYERS, Args, Kwargs, Stack, setting
+from parallel_device.dispatch import apply
+from parallel_device.ops import Op
+from parallel_device.placing import on_device
+from parallel_device.tensor import ParallelTensor, tensors_in
+
+
+class Forward(Follower):
+    noun = "a jvp"
+
+    def link(
+        self, below: Stack, op: Op, rule: Rule, call: tuple[Args, Kwargs], edges: list[Edge], out: Any
+    ) -> list[Any]:
+        if op.name == "custom_gradient":
+            raise GradientError("A custom_gradient is for reverse mode only. Use par.vjp or par.grad.")
+        outputs = tensors_in(out)
+        with setting(LAYERS, below):
+            if rule.linear:
+                tangents = _mapped(op, *call, edges[0][1], outputs[0])
+            elif rule.diagonal:
+                first, *others = (function(t, *saved) for (function, *saved), t in edges)
+                tangents = [apply(spread, (sum(others, first), shapes_of(out)))]
+            else:
+                tangents = _transposed(edges, outputs, type(out) is not ParallelTensor)
+            return [
+                t if t is None else fit(t, (shapes_of(output), output.dtype))
+                for t, output in zip(tangents, outputs)
+            ]
+
+
+def _mapped(op: Op, args: Args, kwargs: Kwargs, tangent: Any, like: ParallelTensor) -> list[Any]:
+    if type(tangent) is list:
+        tangent = [
+            zeros_like(on_device(like._device, x)) if t is None else t for x, t in zip(args[0], tangent)
+        ]
+    return tensors_in(apply(op, (tangent, *args[1:]), kwargs))
+
+
+def _transposed(edges: list[Edge], outputs: list[ParallelTensor], several: bool) -> list[Any]:
+    """A pullback is linear in its cotangent, and its own pullback is the pushforward."""
+    recorder, probes = Recorder(), [zeros_like(output) for output in outputs]
+    nodes, seeds = [recorder.source(probe) for probe in probes], []
+    with setting(LAYERS, (*LAYERS.get(), recorder)):
+        pulled = [function(probes if several else probes[0], *saved) for (function, *saved), _ in edges]
+    for g, (_, tangent) in zip(pulled, edges):
+        if g is not None and (node := recorder.mark_of(g)):
+            seeds.append((node, apply(spread, (tangent, shapes_of(g)))))
+    return backward(seeds, nodes, last=True)

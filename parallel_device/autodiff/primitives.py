@@ -1,0 +1,130 @@
+"""The few ops that derivative rules need and NumPy lacks.
+
+Shapes differ between components, and in a replay even between calls, so a rule never holds one as
+a tuple: it passes an `Each` to one of these.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parallel_device.context import LAYERS
+from parallel_device.dispatch import apply
+from parallel_device.gpu import module_of
+from parallel_device.ops import primitive
+from parallel_device.tensor import Each, ParallelTensor
+
+Shape = tuple[int, ...]
+NEVER = float("inf")
+
+
+def shapes_of(x: Any) -> Any:
+    """A tensor's shapes as an `Each`; a host value's plain shape."""
+    if type(x) is not ParallelTensor:
+        return np.shape(x)
+    shapes = Each([getattr(part, "shape", ()) for part in x._parts])
+    for layer in LAYERS.get():
+        layer.measured(x, shapes)
+    return shapes
+
+
+@primitive(opaque=True)
+def derived(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+def each(like: ParallelTensor, function: Callable[..., Any], *args: Any) -> Each:
+    """`function` of each component's Python values, on the device of `like`."""
+    return apply(derived, (function, *args), device=like._device)
+
+
+def count_along(shape: Shape, axes: tuple[int, ...]) -> int:
+    return math.prod(shape[axis] for axis in axes)
+
+
+@primitive(threaded_from=NEVER)
+def alias(x: Any) -> Any:
+    """The same value and memory, as another tensor."""
+    return x.view() if hasattr(x, "flags") and not isinstance(x, np.generic) else x
+
+
+@primitive(fresh=True)
+def stopped(x: Any) -> Any:
+    """A copy that no gradient passes through."""
+    return x.copy() if hasattr(x, "flags") else x
+
+
+@primitive(fresh=True, varying=lambda x, varying: varying)
+def marked(x: Any, varying: bool) -> Any:
+    """A copy that is known to be varying, or replicated."""
+    return x.copy() if hasattr(x, "flags") else np.asarray(x)[()]
+
+
+@primitive(fresh=True, raw=True)
+def filled(shape: Shape, value: float, dtype: np.dtype, place: Any) -> Any:
+    if place.gpu:
+        with place.scope():
+            return place.xp.full(shape, value, dtype)
+    return np.full(shape, value, dtype) if shape else dtype.type(value)
+
+
+def full(device: Any, shapes: Any, value: float, dtype: np.dtype) -> ParallelTensor:
+    return apply(filled, (shapes, value, dtype, Each(device.places)), device=device)
+
+
+def zeros_like(x: ParallelTensor) -> ParallelTensor:
+    return full(x._device, shapes_of(x), 0, x.dtype)
+
+
+@primitive()
+def sum_to(g: Any, shape: Shape) -> Any:
+    """Undo broadcasting."""
+    if g.shape == shape:
+        return g
+    extra = g.ndim - len(shape)
+    if extra == 1 and g.shape[1:] == shape:
+        return g.sum(0)
+    padded = ((1,) * extra + shape)[max(-extra, 0) :]
+    axes = tuple(axis for axis, length in enumerate(padded) if length == 1 != g.shape[axis])
+    return g.sum(axes).reshape(shape)
+
+
+@primitive(threaded_from=NEVER)
+def spread(g: Any, shape: Shape) -> Any:
+    """`g` broadcast against an array of this shape, as a view."""
+    if isinstance(g, np.generic):  # np.broadcast_to takes ten times as long
+        return np.ndarray(shape, g.dtype, np.array(g), 0, (0,) * len(shape))
+    return module_of(g).broadcast_to(g, np.broadcast_shapes(g.shape, shape))
+
+
+def is_basic(index: Any) -> bool:
+    """Whether an index can't pick an element twice."""
+    items = index if isinstance(index, tuple) else (index,)
+    return all(
+        item is None
+        or item is ...
+        or isinstance(item, slice | int | np.integer)
+        or getattr(item, "dtype", None) == np.bool_
+        or getattr(item, "ndim", None) == 0
+        for item in items
+    )
+
+
+@primitive(fresh=True)
+def scatter(g: Any, index: Any, shape: Shape) -> Any:
+    """Zeros of this shape, with `g` added at `index`: the transpose of indexing."""
+    xp = module_of(g)
+    total = xp.zeros(shape, g.dtype)
+    if is_basic(index):
+        total[index] = g
+    else:
+        xp.add.at(total, index, g)
+    return total
+
+
+@primitive(fresh=True)
+def kept_if(g: Any, keep: bool, shape: Shape) -> Any:
+    """`g` where `keep`, which is per device; elsewhere zeros, in a shape of their own."""
+    return g.copy() if keep else module_of(g).zeros(shape, g.dtype)

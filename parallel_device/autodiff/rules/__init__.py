@@ -1,0 +1,9 @@
+"""Every op's derivative, declared once, in forwarded ops: see `table`."""
+
+from parallel_device.autodiff.rules import (  # noqa: F401
+    collective,
+    elementwise,
+    linear_algebra,
+    movement,
+    reductions,
+)

@@ -1,0 +1,165 @@
+"""Derivatives of ufuncs and other elementwise ops."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parallel_device.autodiff.primitives import stopped
+from parallel_device.autodiff.rules.table import (
+    CONSTANT,
+    RULES,
+    Pullback,
+    Rule,
+    composite,
+    keys_of,
+    operand,
+    same,
+    unsupported,
+)
+from parallel_device.dispatch import apply
+
+LN2, LN10 = math.log(2), math.log(10)
+
+
+def _share(g: Any, wins: Any, ties: Any) -> Any:
+    return np.where(wins, g, np.where(ties, g / 2, 0))
+
+
+def _by_base(g: Any, x: Any, y: Any) -> Any:
+    if type(y) in (int, float):
+        return g * (2 * x) if y == 2 else g * 0 if y == 0 else g * (y * x ** (y - 1))
+    return g * y * x ** np.where((y == 0) & (x == 0), 1, y - 1.0)
+
+
+def _over(x: Any, length: Any) -> Any:
+    return x / np.where(length == 0, 1, length)
+
+
+def _sinc_slope(out: Any, x: Any) -> Any:
+    small = np.abs(x) < 1e-4  # the quotient cancels there, and the series doesn't
+    return np.where(small, -(np.pi**2) / 3 * x, (np.cos(np.pi * x) - out) / np.where(small, 1, x))
+
+
+# For each argument, its cotangent from `g`. A function's parameter names say what it saves: the
+# result `out`, and the arguments `x`, `y` and `z`.
+PARTIALS: dict[str, list[Any]] = {
+    "add": [same, same],
+    "subtract": [same, lambda g: -g],
+    "multiply": [lambda g, y: g * y, lambda g, x: g * x],
+    "divide": [lambda g, y: g / y, lambda g, out, y: -g * out / y],
+    "power float_power": [_by_base, lambda g, out, x: g * out * np.log(np.where(x == 0, 1, x))],
+    "remainder": [same, lambda g, x, y: -g * np.floor_divide(x, y)],
+    "fmod": [same, lambda g, out, x, y: -g * np.rint((x - out) / y)],
+    "maximum": [lambda g, x, y: _share(g, x > y, x == y), lambda g, x, y: _share(g, y > x, x == y)],
+    "minimum": [lambda g, x, y: _share(g, x < y, x == y), lambda g, x, y: _share(g, y < x, x == y)],
+    "fmax fmin": [
+        lambda g, out, x, y: _share(g, (out == x) & (x != y), x == y),
+        lambda g, out, x, y: _share(g, (out == y) & (x != y), x == y),
+    ],
+    "hypot": [lambda g, out, x: g * _over(x, out), lambda g, out, y: g * _over(y, out)],
+    "arctan2": [lambda g, x, y: g * y / (x * x + y * y), lambda g, x, y: -g * x / (x * x + y * y)],
+    "logaddexp": [lambda g, out, x: g * np.exp(x - out), lambda g, out, y: g * np.exp(y - out)],
+    "logaddexp2": [lambda g, out, x: g * np.exp2(x - out), lambda g, out, y: g * np.exp2(y - out)],
+    "copysign": [lambda g, out, x: g * np.sign(x) * np.sign(out), CONSTANT],
+    "ldexp": [lambda g, y: np.ldexp(g, y), CONSTANT],
+    "nextafter": [same, CONSTANT],
+    "heaviside": [CONSTANT, lambda g, x: np.where(x == 0, g, 0)],
+    "floor_divide": [CONSTANT, CONSTANT],
+    "positive conjugate .conj real": [same],
+    "negative": [lambda g: -g],
+    "absolute fabs": [lambda g, x: g * np.sign(x)],
+    "reciprocal": [lambda g, out: -g * out * out],
+    "square": [lambda g, x: g * (2 * x)],
+    "sqrt": [lambda g, out: g / (2 * out)],
+    "cbrt": [lambda g, out: g / (3 * out * out)],
+    "exp": [lambda g, out: g * out],
+    "exp2": [lambda g, out: g * out * LN2],
+    "expm1": [lambda g, x: g * np.exp(x)],
+    "log": [lambda g, x: g / x],
+    "log2": [lambda g, x: g / (x * LN2)],
+    "log10": [lambda g, x: g / (x * LN10)],
+    "log1p": [lambda g, x: g / (1 + x)],
+    "sin": [lambda g, x: g * np.cos(x)],
+    "cos": [lambda g, x: -g * np.sin(x)],
+    "tan": [lambda g, out: g * (1 + out * out)],
+    "arcsin": [lambda g, x: g / np.sqrt(1 - x * x)],
+    "arccos": [lambda g, x: -g / np.sqrt(1 - x * x)],
+    "arctan": [lambda g, x: g / (1 + x * x)],
+    "sinh": [lambda g, x: g * np.cosh(x)],
+    "cosh": [lambda g, x: g * np.sinh(x)],
+    "tanh": [lambda g, out: g * (1 - out * out)],
+    "arcsinh": [lambda g, x: g / np.hypot(x, 1)],
+    "arccosh": [lambda g, x: g / np.sqrt(x * x - 1)],
+    "arctanh": [lambda g, x: g / (1 - x * x)],
+    "deg2rad radians": [lambda g: g * (math.pi / 180)],
+    "rad2deg degrees": [lambda g: g * (180 / math.pi)],
+    "sinc": [lambda g, out, x: g * _sinc_slope(out, x)],
+    "nan_to_num": [lambda g, x: np.where(np.isfinite(x), g, 0)],
+    "where": [CONSTANT, lambda g, x: np.where(x, g, 0), lambda g, x: np.where(x, 0, g)],
+    "sign floor ceil rint trunc fix round around spacing imag": [CONSTANT],
+    "zeros_like ones_like empty_like": [CONSTANT],
+}
+
+
+def elementwise_rule(partials: list[Any]) -> Rule:
+    needs = [
+        [("out", "x", "y", "z").index(name) for name in code.co_varnames[1 : code.co_argcount]]
+        if (code := getattr(partial, "__code__", None))
+        else []
+        for partial in partials
+    ]
+
+    def pullbacks(*values: Any, **options: Any) -> list[Pullback | None]:
+        if options and options.get("where", True) is not True:
+            raise unsupported("`where=` without `out=`")
+        return [
+            partial and (partial, *[operand(values[i]) for i in need])
+            for partial, need in zip(partials, needs)
+        ]
+
+    return Rule(pullbacks, diagonal=True)
+
+
+for _names, _partials in PARTIALS.items():
+    RULES.update(dict.fromkeys(keys_of(tuple(_names.split())), elementwise_rule(_partials)))
+
+
+@composite("clip")
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    a = a if low is None else np.maximum(a, low)
+    return +a if high is None else np.minimum(a, high)
+
+
+@composite("modf")
+def _modf(x: Any) -> Any:
+    return np.fmod(x, 1), np.trunc(x)
+
+
+@composite("divmod")
+def _divmod(x: Any, y: Any) -> Any:
+    return np.floor_divide(x, y), np.remainder(x, y)
+
+
+@composite("frexp")
+def _frexp(x: Any) -> Any:
+    exponent = np.frexp(apply(stopped, (x,)))[1]
+    return np.ldexp(x, -exponent), exponent
+
+
+@composite("polyval")
+def _polyval(p: Any, x: Any) -> Any:
+    total = x * 0
+    for coefficient in p:
+        total = total * x + coefficient
+    return total
+
+
+def _outer(ufunc: np.ufunc) -> Callable[..., Any]:
+    return lambda a, b: ufunc(operand(a)[(..., *[None] * np.ndim(b))], b)
+
+
+for _ufunc in (np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum):
+    composite((_ufunc, "outer"))(_outer(_ufunc))

@@ -1,0 +1,207 @@
+"""Derivatives of reductions and running totals."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from parallel_device.autodiff.primitives import count_along, each, shapes_of
+from parallel_device.autodiff.rules.movement import Pullbacks, spread_to
+from parallel_device.autodiff.rules.table import composite, operand, rule, unsupported
+
+Axes = tuple[int, ...]
+
+
+def axes_of(x: Any, axis: Any) -> Axes:
+    return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+
+
+def unreduced(value: Any, axes: Axes, keepdims: bool) -> Any:
+    """A reduction's result or cotangent, with its axes back so that it broadcasts."""
+    if keepdims or not value.ndim or not axes:
+        return value
+    return value[tuple(None if i in axes else slice(None) for i in range(max(axes) + 1))]
+
+
+def _sum_back(g: Any, shapes: Any, axes: Axes, keepdims: bool) -> Any:
+    return spread_to(unreduced(g, axes, keepdims), shapes)
+
+
+def _divisor(shape: tuple[int, ...], axes: Axes) -> int:
+    return count_along(shape, axes) or 1
+
+
+def _mean_back(g: Any, shapes: Any, axes: Axes, keepdims: bool) -> Any:
+    return _sum_back(g / each(g, _divisor, shapes, axes), shapes, axes, keepdims)
+
+
+@rule("sum", linear=True)
+def _sum(
+    result: Any, a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+) -> Pullbacks:
+    return [(_sum_back, shapes_of(a), axes_of(a, axis), keepdims)]
+
+
+@rule("mean", linear=True)
+def _mean(
+    result: Any, a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+) -> Pullbacks:
+    return [(_mean_back, shapes_of(a), axes_of(a, axis), keepdims)]
+
+
+@composite("sum")
+def _masked_sum(a: Any, *args: Any, where: Any = True, initial: Any = None, **options: Any) -> Any:
+    if where is True and initial is None:
+        return NotImplemented
+    total = np.sum(np.where(where, a, 0), *args, **options)
+    return total if initial is None else total + initial
+
+
+def product_of_others(x: Any, total: Callable[[Any], Any], product: Callable[[Any], Any]) -> Any:
+    """For each element, the product of the others in its group. `total` and `product` give each
+    element its group's. Zeros are kept apart, in a way that leaves second derivatives right."""
+    zero = x == 0
+    safe, zeros = np.where(zero, 1, x), np.where(zero, x, 0)
+    other_zeros = total(zero.astype(np.int64)) - zero
+    factor = np.where(other_zeros == 0, 1, np.where(other_zeros == 1, total(zeros) - zeros, 0))
+    return product(safe) / safe * factor
+
+
+def _prod_back(g: Any, x: Any, axes: Axes, keepdims: bool) -> Any:
+    others = product_of_others(
+        x, lambda v: v.sum(axes, keepdims=True), lambda v: v.prod(axes, keepdims=True)
+    )
+    return unreduced(g, axes, keepdims) * others
+
+
+@rule("prod")
+def _prod(
+    result: Any, a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+) -> Pullbacks:
+    return [(_prod_back, a, axes_of(a, axis), keepdims)]
+
+
+def _extreme_back(g: Any, x: Any, result: Any, axes: Axes, keepdims: bool) -> Any:
+    wins = x == unreduced(result, axes, keepdims)
+    count = np.maximum(wins.sum(axes, keepdims=True), 1).astype(g.dtype)
+    return np.where(wins, unreduced(g, axes, keepdims) / count, 0)
+
+
+@rule("max", "min", "amax", "amin", "nanmax", "nanmin")
+def _extreme(
+    result: Any,
+    a: Any,
+    axis: Any = None,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+) -> Pullbacks:
+    return [(_extreme_back, a, result, axes_of(a, axis), keepdims)]
+
+
+@composite("ptp")
+def _ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
+
+
+def _freedom(shape: tuple[int, ...], axes: Axes, ddof: float) -> float:
+    return max(count_along(shape, axes) - ddof, 0)
+
+
+@composite("var")
+def _var(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: None = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    correction: float = 0,
+) -> Any:
+    axes, a = axes_of(a, axis), a if dtype is None else a.astype(dtype)
+    deviations = a - a.mean(axes, keepdims=True)
+    freedom = each(a, _freedom, shapes_of(a), axes, ddof or correction)
+    return np.square(deviations).sum(axes, keepdims=keepdims) / freedom
+
+
+def root(squares: Any) -> Any:
+    """A square root whose slope at 0 is taken as 0, as suits a length."""
+    zero = squares == 0
+    return np.sqrt(squares + zero) * ~zero
+
+
+@composite("std")
+def _std(*args: Any, **options: Any) -> Any:
+    return root(_var(*args, **options))
+
+
+@composite("average")
+def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+    if weights is None:
+        return a.mean(axis, keepdims=keepdims)
+    a, weights = operand(a), operand(weights)
+    if weights.ndim != a.ndim:
+        weights = weights[(slice(None), *[None] * (a.ndim - 1 - axis % a.ndim))]
+    return (a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
+
+
+@composite("nansum")
+def _nansum(a: Any, *args: Any, **options: Any) -> Any:
+    return np.where(np.isnan(a), 0, a).sum(*args, **options)
+
+
+@composite("nanmean")
+def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    count = (~np.isnan(a)).sum(axis, keepdims=keepdims).astype(a.dtype)
+    return _nansum(a, axis, keepdims=keepdims) / count
+
+
+def _cumsum_back(g: Any, shapes: Any, axis: int) -> Any:
+    return np.flip(np.flip(g, axis).cumsum(axis), axis).reshape(shapes)
+
+
+@rule("cumsum", linear=True)
+def _cumsum(result: Any, a: Any, axis: Any = None, dtype: Any = None) -> Pullbacks:
+    return [(_cumsum_back, shapes_of(a), axis or 0)]
+
+
+@composite("trace")
+def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+    return np.diagonal(a, offset, axis1, axis2).sum(-1, dtype=dtype)
+
+
+def _along_first_axis(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda a, axis=0, **options: function(a, axis, **options)
+
+
+for _ufunc, _function in {np.add: np.sum, np.multiply: np.prod}.items():
+    composite((_ufunc, "reduce"))(_along_first_axis(_function))
+for _ufunc, _extreme_function in {np.maximum: np.max, np.minimum: np.min}.items():
+    composite((_ufunc, "reduce"))(_along_first_axis(_extreme_function))
+composite((np.add, "accumulate"))(_along_first_axis(np.cumsum))
+
+
+@composite("linalg.norm")
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    axes = axes_of(x, axis)
+    if ord is None or ord == "fro" or (ord == 2 and len(axes) == 1):
+        return root(np.square(x).sum(axes, keepdims=keepdims))
+    if len(axes) == 1:
+        if ord == 0:
+            return (x != 0).astype(x.dtype).sum(axes, keepdims=keepdims)
+        if ord in (np.inf, -np.inf):
+            return (np.max if ord > 0 else np.min)(np.abs(x), axes, keepdims=keepdims)
+        return (np.abs(x) ** ord).sum(axes, keepdims=keepdims) ** (1 / ord)
+    if len(axes) != 2:
+        raise ValueError("Improper number of dimensions to norm.")
+    if ord in (1, -1, np.inf, -np.inf):
+        values = np.abs(x).sum(axes[abs(ord) != 1], keepdims=True)
+    elif ord in (2, -2, "nuc"):
+        singular = np.linalg.svdvals(np.moveaxis(x, axes, (-2, -1)))
+        values = np.moveaxis(singular[..., None], (-2, -1), axes)
+    else:
+        raise unsupported(f"linalg.norm with ord={ord!r}")
+    reduce: Any = np.sum if ord == "nuc" else np.max if ord > 0 else np.min
+    return reduce(values, axes, keepdims=keepdims)

@@ -1,0 +1,57 @@
+"""What the running code is inside of: the current device, and the layers that watch its ops."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from collectives.errors import LIBRARIES
+
+if TYPE_CHECKING:
+    from parallel_device.components import Components
+    from parallel_device.ops import Op
+    from parallel_device.tensor import Each, ParallelTensor
+
+LIBRARIES.add("parallel_device")
+
+T = TypeVar("T")
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Stack = tuple["Layer", ...]
+
+
+class Layer:
+    """Sees every op on its way to the arrays. Layers know nothing of each other."""
+
+    def handle(self, below: Stack, device: Any, op: "Op", args: Args, kwargs: Kwargs) -> Any:
+        """The op's result. Get it with `dispatch.descend(below, ...)`."""
+        raise NotImplementedError
+
+    def escape(self, tensor: "ParallelTensor", how: str) -> None:
+        """The tensor's value is about to go where no layer can follow it. May raise."""
+
+    def read(self, tensor: "ParallelTensor", how: str, value: Any) -> None:
+        """`value`, which is the tensor's, has left the device."""
+
+    def shown(self, tensor: "ParallelTensor") -> None:
+        """A replicated tensor has been turned into text."""
+
+    def measured(self, tensor: "ParallelTensor", shapes: "Each") -> None:
+        """`shapes` are the tensor's, and will be an argument of later ops."""
+
+    def read_shape(self, tensor: "ParallelTensor") -> None:
+        """Python code has looked at the tensor's shape."""
+
+
+CURRENT: ContextVar["Components | None"] = ContextVar("device", default=None)
+SEAT: ContextVar["Components | None"] = ContextVar("component of device.run", default=None)
+LAYERS: ContextVar[Stack] = ContextVar("layers", default=())
+
+
+@contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -1,0 +1,185 @@
+"""ParallelDevice."""
+
+import numbers
+import re
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, Self
+
+import collectives
+from collectives import launcher, settings
+from collectives.call import make_call
+from collectives.communicator import split_group
+from collectives.places import HOST, Place, gpu_count, open_gpu
+from collectives.team import Team
+from parallel_device import generators, placing, running
+from parallel_device.components import Components
+from parallel_device.context import CURRENT, SEAT
+from parallel_device.storage import checkpoint, prefetch, reading
+
+MOST_COMPONENTS = 1024
+
+_OUTER: ContextVar[tuple[Components | None, ...]] = ContextVar("enclosing devices", default=())
+
+
+def _default_components() -> int | list[str]:
+    if (chosen := settings.components()) is not None:
+        return chosen
+    gpus, found = gpu_count(), launcher.detect()
+    if not gpus:
+        return 1
+    return [f"cuda:{found.local_rank % gpus}"] if found else [f"cuda:{i}" for i in range(gpus)]
+
+
+def _places(components: Any) -> list[Place]:
+    if isinstance(components, str):
+        components = components.split(",")
+    if isinstance(components, bool) or not isinstance(components, numbers.Integral | Iterable):
+        raise TypeError(
+            f'components must be a count or a list of names, as in ["cpu", "cuda:0"], not '
+            f"{components!r}."
+        )
+    count = int(components) if isinstance(components, numbers.Integral) else None
+    names = [] if count is not None else list(components)  # type: ignore[arg-type]
+    if not 1 <= (count := len(names) if count is None else count) <= MOST_COMPONENTS:
+        raise ValueError(f"A process takes 1 to {MOST_COMPONENTS} components, not {count}.")
+    return [_place(name) for name in names] or [HOST] * count
+
+
+def _place(name: Any) -> Place:
+    match = isinstance(name, str) and re.fullmatch(r"(cpu|cuda)(?::(\d+))?", name.strip().lower())
+    if not match:
+        raise ValueError(f'Unknown device name {name!r}. Use "cpu", or "cuda:0" for a GPU.')
+    return HOST if match[1] == "cpu" else open_gpu(int(match[2] or 0))
+
+
+class ParallelDevice(Components):
+    """Runs each op on every component: this process's CPUs or GPUs, in every process of `comm`.
+
+    `components` is a count of CPU devices or a list of names; by default the setting, or one per
+    process, or every GPU, or one CPU. Making a device is collective.
+    """
+
+    __module__ = "parallel_device"
+
+    def __init__(
+        self,
+        components: int | Sequence[str] | None = None,
+        *,
+        comm: collectives.Communicator | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        settings.validate()
+        places = _places(_default_components() if components is None else components)
+        seconds = None if timeout is None else settings.seconds(timeout)
+        comm = collectives.world() if comm is None else comm
+        if not isinstance(comm, collectives.Communicator):
+            raise TypeError(
+                f"comm must be a collectives.Communicator, not {type(comm).__name__}. For one of "
+                "mpi4py's, pass collectives.from_mpi(comm)."
+            )
+        group = split_group(comm, "ParallelDevice()", 0, 0, seconds)
+        assert group is not None
+        state = generators.GlobalStream.host_state() if comm.size > 1 and not comm.rank else None
+        hello = make_call("share", 0, 1, [len(places), state], name="ParallelDevice()")
+        counts, states = zip(*Team(group).execute([hello])[0])
+        team = Team(group, counts)
+        super().__init__(team, places, team.ranks)
+        self.streams = generators.GlobalStream(states[0])
+        self.process_index, self.process_count = group.rank, group.size
+        self.components = tuple(
+            f"cuda:{place.index}" if place.gpu else f"cpu:{i}" for i, place in enumerate(places)
+        )
+        weakref.finalize(self, group.office.orphans.append, group).atexit = False
+        weakref.finalize(self, self.workers.stop).atexit = False
+
+    def __repr__(self) -> str:
+        processes = f", process {self.process_index} of {self.process_count}"
+        return (
+            f"<ParallelDevice of size {self.size}: {', '.join(self.components)}"
+            f"{processes * (self.process_count > 1)}, over {self.team.transport}>"
+        )
+
+    def __enter__(self) -> Self:
+        self._require_open()
+        self.blas.__enter__()
+        _OUTER.set((*_OUTER.get(), CURRENT.get()))
+        CURRENT.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        *outer, previous = _OUTER.get()
+        _OUTER.set(tuple(outer))
+        CURRENT.set(previous)
+        self.blas.__exit__()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A ParallelDevice can't be pickled or copied. Make one in each process.")
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    def _require_open(self) -> None:
+        if self.team.group.closed:
+            raise collectives.CollectiveError("This device has been closed. Make a new one.")
+
+    def _in_lockstep(self) -> Self:
+        self._require_open()
+        if (seat := SEAT.get()) is not None and seat.team is self.team:
+            raise RuntimeError(
+                "The device's own methods act on all components, and can't be called inside "
+                "device.run. There, use par.all_gather, par.broadcast and the other collectives."
+            )
+        return self
+
+    def pack(self, values: Sequence[Any], *, copy: bool = True) -> Any:
+        """A varying tensor (or nest) from one value for each local component.
+
+        With `copy=False` it uses the values' own memory, which must not overlap.
+        """
+        return placing.pack(self._in_lockstep(), values, copy)
+
+    def unpack(self, t: Any) -> list[Any]:
+        """The local components, not copied. Those of a replicated tensor are read-only."""
+        return placing.unpack(self, t)
+
+    def replicate(self, x: Any) -> Any:
+        """A copy of device 0's value on every device. Collective."""
+        return placing.replicate(self._in_lockstep(), x)
+
+    def shard(self, x: Any, axis: int = 0) -> Any:
+        """Copies of `np.array_split`'s pieces. Every process passes the same whole `x`."""
+        return placing.shard(self._in_lockstep(), x, axis)
+
+    def unshard(self, t: Any, axis: int = 0) -> Any:
+        """All devices' components joined into one host array; 0-d ones stack. Collective."""
+        return placing.unshard(self._in_lockstep(), t, axis)
+
+    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `fn` for each component, concurrently, with plain arrays. Collective.
+
+        The results come back as varying tensors. Inside, `par`'s collectives take plain arrays.
+        """
+        return running.run(self, fn, args, kwargs)
+
+    def rng(self, seed: Any = None) -> Any:
+        """A Generator with an independent stream on each device, set by its id and the seed."""
+        return generators.independent(self._in_lockstep(), seed)
+
+    def load(self, url: Any, *, reshard_axis: int | None = None) -> Any:
+        """What `par.save` stored. Varying leaves need `reshard_axis` on another size of device."""
+        return checkpoint.load(self._in_lockstep(), url, reshard_axis)
+
+    def read(self, url: Any, axis: int = 0) -> Any:
+        """`shard(np.load(url), axis)`, with each device reading only its part of the file."""
+        return reading.read(self._in_lockstep(), url, axis)
+
+    def prefetch(self, batches: Iterable[Any], size: int = 2) -> Iterator[Any]:
+        """`map(shard, batches)`, with up to `size` batches made ready in the background."""
+        return prefetch.prefetch(self._in_lockstep(), batches, size)
+
+    def close(self) -> None:
+        """Free the communicator and the threads. Tensors keep their values."""
+        self.workers.stop(wait=True)
+        self.team.group.close()

@@ -1,0 +1,109 @@
+"""The all-reduce of a nest: its leaves travel in one message for each dtype."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collectives import dtypes
+from collectives.call import Header, bad_call, key_of, make_call
+from collectives.places import HOST, Place, on_gpu
+from parallel_device.components import Components
+from parallel_device.context import Args
+from parallel_device.gpu import GpuScalar
+from parallel_device.tensor import WEAK
+
+ndarray = np.ndarray
+
+
+class Layout(NamedTuple):
+    note: str  # every leaf's path, dtype and shape, so that the first message checks them all
+    salt: int
+    messages: list[list[tuple[int, int, int, tuple[int, ...]]]]  # leaf, start, stop, shape
+
+
+@lru_cache(maxsize=256)
+def _layout(label: str, paths: tuple[str, ...], forms: tuple[Any, ...]) -> Layout:
+    items = [label] * bool(label)
+    if paths != ("",):
+        items += [f"{path} {dtype.name} {shape}" for path, (dtype, shape) in zip(paths, forms)]
+    messages = []
+    for name in sorted({dtype.name for dtype, _ in forms}):
+        slots, start = [], 0
+        for leaf, (dtype, shape) in enumerate(forms):
+            if dtype.name == name:
+                slots.append((leaf, start, start := start + math.prod(shape), shape))
+        messages.append(slots)
+    note = "; ".join(items)
+    return Layout(note, key_of(Header("all_reduce", "all_reduce", note=note)), messages)
+
+
+def as_operand(value: Any, place: Place) -> Any:
+    """A component of a collective's argument, as an array on its place."""
+    if place is HOST and not on_gpu(value):
+        return dtypes.as_array(value)
+    return place.put(dtypes.as_array(value))
+
+
+def like_operand(result: Any, operand: Any) -> Any:
+    """A 0-d result is a scalar, and a Python number's is a Python number, so it stays weak."""
+    if result.ndim:
+        return result
+    if on_gpu(result):
+        return GpuScalar(result)
+    return result.item() if type(operand) in WEAK else result[()]
+
+
+def _reduce(
+    device: Components, buffers: Sequence[Any], spare: bool, op: Any, groups: Any, layout: Layout
+) -> list[Any]:
+    """`spare` buffers are ours, and may take the result."""
+    verdict = None
+    if groups is None and device.direct:
+        buffer = buffers[0]
+        verdict = device.team.group.gate.all_reduce(buffer, op, buffer if spare else None, layout.salt)
+        if verdict is not None and verdict is not False:
+            return [verdict]
+    calls = [
+        make_call("all_reduce", rank, device.size, x, op=op, groups=groups, note=layout.note)
+        for rank, x in zip(device.local_ids, buffers)
+    ]
+    return device.execute(calls, verdict is False)
+
+
+def all_reduce_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]:
+    """Each row is (leaves, op, groups, paths, label). Returns each component's reduced leaves."""
+    leaves, op, groups, paths, label = rows[0]
+    # Lengths are summed on the host, where using them doesn't wait for a GPU.
+    numbers = device.gpus and all(type(leaf) in WEAK for leaf in leaves)
+    places = [HOST] * len(rows) if numbers else device.places
+    try:
+        arrays = [
+            [x if type(x) is ndarray and not place.gpu else as_operand(x, place) for x in row[0]]
+            for row, place in zip(rows, places)
+        ]
+        layouts = [_layout(label, paths, tuple([(x.dtype, x.shape) for x in xs])) for xs in arrays]
+    except (TypeError, ValueError, OverflowError) as error:
+        return device.execute([bad_call("all_reduce", error)] * len(rows))
+    layout = layouts[0]
+    if not leaves or layouts.count(layout) < len(rows):  # only the notes are left to compare
+        device.execute([make_call("barrier", 0, 1, name="all_reduce", note=x.note) for x in layouts])
+    if len(leaves) == 1:
+        totals = _reduce(device, [xs[0] for xs in arrays], False, op, groups, layout)
+        return [[like_operand(total, row[0][0])] for total, row in zip(totals, rows)]
+    results: list[list[Any]] = [[None] * len(leaves) for _ in rows]
+    for slots in layout.messages:
+        buffers = []
+        for xs, place in zip(arrays, places):
+            with place.scope():
+                buffers.append(place.xp.concatenate([xs[slot[0]].ravel() for slot in slots]))
+        totals = _reduce(device, buffers, True, op, groups, layout)
+        for result, total, row in zip(results, totals, rows):
+            for leaf, start, stop, shape in slots:
+                piece = total[start:stop]
+                if len(shape) != 1:
+                    piece = piece.reshape(shape)
+                result[leaf] = piece if shape else like_operand(piece, row[0][leaf])
+    return results

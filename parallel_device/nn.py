@@ -1,0 +1,231 @@
+"""A few functions for neural networks: stable, differentiable, on tensors and on plain arrays."""
+
+import operator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parallel_device.autodiff.rules.movement import Pullbacks
+from parallel_device.autodiff.rules.reductions import axes_of, product_of_others, unreduced
+from parallel_device.autodiff.rules.table import CONSTANT, rule
+from parallel_device.context import CURRENT
+from parallel_device.dispatch import apply
+from parallel_device.gpu import module_of
+from parallel_device.leaving import check_when_read
+from parallel_device.ops import Op, primitive
+from parallel_device.tensor import ParallelTensor
+
+__all__ = [
+    "cross_entropy",
+    "log_softmax",
+    "logsumexp",
+    "relu",
+    "segment_mean",
+    "segment_prod",
+    "segment_sum",
+    "softmax",
+]
+
+FEW_CLASSES = 48  # up to here NumPy reduces faster across rows than along each short one
+
+
+def _call(op: Op, *args: Any) -> Any:
+    if CURRENT.get() is None and not any(type(arg) is ParallelTensor for arg in args):
+        return op.function(*args)
+    return apply(op, args)
+
+
+def _array(x: Any) -> Any:
+    return x if hasattr(x, "ndim") else np.asarray(x)
+
+
+def _floating(x: Any) -> Any:
+    return x.astype(np.float64) if x.dtype.kind in "biu" else x
+
+
+@primitive(fresh=True)
+def _relu(x: Any) -> Any:
+    return module_of(x).maximum(x, 0)
+
+
+@rule(_relu)
+def _relu_rule(out: Any, x: Any) -> Pullbacks:
+    return [(lambda g, out: g * (out > 0), out)]
+
+
+def relu(x: Any) -> Any:
+    """max(x, 0). Its slope at 0 is 0."""
+    return _call(_relu, _array(x))
+
+
+def _exponentials(x: Any, axis: Any) -> tuple[Any, Any, Any]:
+    """The largest value, exp(x - that), and the sum of those. A row of -inf sums to 0."""
+    xp, x = module_of(x), _floating(x)
+    top = x.max(axis, keepdims=True)
+    top = xp.where(xp.isfinite(top), top, 0).astype(x.dtype, copy=False)
+    powers = xp.exp(x - top)
+    return top, powers, powers.sum(axis, keepdims=True)
+
+
+@primitive(fresh=True)
+def _softmax(x: Any, axis: Any) -> Any:
+    _, powers, total = _exponentials(x, axis)
+    return powers / (total + (total == 0))
+
+
+@primitive(fresh=True)
+def _log_softmax(x: Any, axis: Any) -> Any:
+    top, _, total = _exponentials(x, axis)
+    return x - top - module_of(x).log(total + (total == 0))
+
+
+@primitive(fresh=True)
+def _logsumexp(x: Any, axis: Any, keepdims: bool) -> Any:
+    top, _, total = _exponentials(x, axis)
+    with np.errstate(divide="ignore"):
+        result = module_of(x).log(total) + top
+    return result if keepdims else result.squeeze(axis)[()]
+
+
+def _softmax_back(g: Any, out: Any, axis: Any) -> Any:
+    return out * (g - (g * out).sum(axis, keepdims=True))
+
+
+@rule(_softmax)
+def _softmax_rule(out: Any, x: Any, axis: Any) -> Pullbacks:
+    return [(_softmax_back, out, axis)]
+
+
+@rule(_log_softmax)
+def _log_softmax_rule(out: Any, x: Any, axis: Any) -> Pullbacks:
+    return [(lambda g, out: g - np.exp(out) * g.sum(axis, keepdims=True), out)]
+
+
+@rule(_logsumexp)
+def _logsumexp_rule(out: Any, x: Any, axis: Any, keepdims: bool) -> Pullbacks:
+    return [(lambda g, x: unreduced(g, axes_of(x, axis), keepdims) * softmax(x, axis), x)]
+
+
+def softmax(x: Any, axis: Any = -1) -> Any:
+    """exp(x), scaled to sum to 1 along `axis`. Where all of x is -inf, it is 0."""
+    return _call(_softmax, _array(x), axis)
+
+
+def log_softmax(x: Any, axis: Any = -1) -> Any:
+    return _call(_log_softmax, _array(x), axis)
+
+
+def logsumexp(x: Any, axis: Any = -1, keepdims: bool = False) -> Any:
+    return _call(_logsumexp, _array(x), axis, keepdims)
+
+
+def _refuse_outside(what: str, count: int, extremes: Any) -> None:
+    low, high = extremes
+    if low < 0 or high >= count:
+        raise ValueError(f"{what} must be from 0 to {count - 1}, but one is {low if low < 0 else high}.")
+
+
+def _checked(ids: Any, count: int, what: str) -> Any:
+    """Indices as intp. On a GPU, one out of range is reported at the next read."""
+    if ids.dtype.kind not in "iu" and ids.size:
+        raise TypeError(f"{what} must be integers, not {ids.dtype}. Convert them with astype(int).")
+    xp, ids = module_of(ids), ids.astype(np.intp, copy=False)
+    # As an unsigned number, a negative one is huge: one pass finds both kinds.
+    if ids.size and (xp is not np or np.maximum.reduce(ids.view(np.uintp), None) >= count):
+        check_when_read(partial(_refuse_outside, what, count), xp.stack([ids.min(), ids.max()]))
+        ids = ids.clip(0, count - 1)
+    return ids
+
+
+@primitive(fresh=True)
+def _cross_entropy(logits: Any, labels: Any) -> tuple[Any, Any]:
+    """The losses, and their slopes by the logits: the probabilities, less 1 at each label."""
+    if not logits.ndim or labels.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"cross_entropy needs one label for each row of logits, but the logits have shape "
+            f"{logits.shape} and the labels {labels.shape}."
+        )
+    xp, classes = module_of(logits), logits.shape[-1]
+    picks = _checked(labels, classes, "labels").ravel(), xp.arange(labels.size)
+    columns = _floating(logits).reshape(-1, classes).T
+    columns = columns.copy(order="C" if classes <= FEW_CLASSES else "F")
+    columns -= columns.max(0)
+    chosen = columns[picks]
+    total = xp.exp(columns, out=columns).sum(0)
+    columns /= total
+    columns[picks] -= 1
+    losses = (xp.log(total) - chosen).reshape(labels.shape)
+    return losses if labels.ndim else losses[()], columns.T.reshape(logits.shape)
+
+
+@primitive(fresh=True)
+def _one_hot(labels: Any, like: Any) -> Any:
+    xp = module_of(like)
+    return (labels[..., None] == xp.arange(like.shape[-1])).astype(like.dtype)
+
+
+def _cross_entropy_back(g: list[Any], slopes: Any, labels: Any) -> Any:
+    by_losses, by_slopes = g
+    total = None if by_losses is None else by_losses[..., None] * slopes
+    if by_slopes is None:
+        return total
+    second = _softmax_back(by_slopes, slopes + apply(_one_hot, (labels, slopes)), -1)
+    return second if total is None else total + second
+
+
+@rule(_cross_entropy)
+def _cross_entropy_rule(out: Any, logits: Any, labels: Any) -> Pullbacks:
+    return [(_cross_entropy_back, out[1], labels)]
+
+
+@rule(_one_hot)
+def _one_hot_rule(out: Any, labels: Any, like: Any) -> Pullbacks:
+    return [None, CONSTANT]
+
+
+def cross_entropy(logits: Any, labels: Any) -> Any:
+    """-log_softmax(logits)[label] for each example. Classes are the last axis."""
+    return _call(_cross_entropy, _array(logits), _array(labels))[0]
+
+
+# On the host for a GPU too: its atomic additions come in another order on every run.
+@primitive(fresh=True, on_host=True)
+def _segments(data: Any, ids: Any, count: Any, ufunc: np.ufunc) -> Any:
+    if (count := operator.index(count)) < 0 or not ids.ndim or ids.shape != data.shape[: ids.ndim]:
+        raise ValueError(
+            f"Segments need a count of 0 or more and an id for each row of data, but the count is "
+            f"{count}, and the shapes of the data and the ids are {data.shape} and {ids.shape}."
+        )
+    dtype = np.int64 if data.dtype.kind == "b" else data.dtype
+    totals = np.full((count, *data.shape[ids.ndim :]), ufunc.identity, dtype)
+    ufunc.at(totals, _checked(ids, count, "segment ids"), data)
+    return totals
+
+
+def _segment_prod_back(g: Any, data: Any, ids: Any, count: Any) -> Any:
+    return g[ids] * product_of_others(
+        data, lambda x: segment_sum(x, ids, count)[ids], lambda x: segment_prod(x, ids, count)[ids]
+    )
+
+
+@rule(_segments)
+def _segments_rule(out: Any, data: Any, ids: Any, count: Any, ufunc: np.ufunc) -> Pullbacks:
+    return [(operator.getitem, ids) if ufunc is np.add else (_segment_prod_back, data, ids, count)]
+
+
+def segment_sum(data: Any, ids: Any, count: int) -> Any:
+    """For each id below `count`, the sum of this device's rows with that id; 0 if there are none."""
+    return _call(_segments, _array(data), _array(ids), count, np.add)
+
+
+def segment_prod(data: Any, ids: Any, count: int) -> Any:
+    """As `segment_sum`, with products; 1 for an empty segment."""
+    return _call(_segments, _array(data), _array(ids), count, np.multiply)
+
+
+def segment_mean(data: Any, ids: Any, count: int) -> Any:
+    """As `segment_sum`, with means; 0 for an empty segment."""
+    data, ids = _floating(_array(data)), _array(ids)
+    sizes = np.maximum(segment_sum(np.ones_like(ids, np.int64), ids, count), 1).astype(data.dtype)
+    return segment_sum(data, ids, count) / sizes[(..., *[None] * (data.ndim - ids.ndim))]

@@ -1,0 +1,72 @@
+"""numpy.random. Inside a device, every device draws the same numbers; see `device.rng`."""
+
+import functools as _functools
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
+import numpy as _np
+
+from parallel_device import generators as _generators
+from parallel_device.context import CURRENT as _CURRENT
+from parallel_device.mirror import mirror as _mirror
+from parallel_device.tensor import tensors_in as _tensors_in
+
+_ALIASES = {"ranf": "random_sample", "sample": "random_sample"}
+
+
+def _device(*values: _Any) -> _Any:
+    tensors = _tensors_in(values)
+    return tensors[0]._device if tensors else _CURRENT.get()
+
+
+def _global_function(name: str) -> _Any:
+    original = getattr(_np.random, name)
+
+    @_functools.wraps(original)
+    def function(*args: _Any, **kwargs: _Any) -> _Any:
+        device = _device(args, kwargs)
+        if name in ("seed", "set_state"):
+            if name == "seed" and device and next(iter((*args, *kwargs.values())), None) is None:
+                args, kwargs = (int(_generators.shared(device, _np.random.default_rng, None).integers(2**32)),), {}
+            original(*args, **kwargs)
+            for stream in list(_generators.GlobalStream.alive):
+                stream.follow_host()
+            return None
+        if device is None:
+            return original(*args, **kwargs)
+        device.streams = device.streams or _generators.GlobalStream(None)
+        return device.streams.draw(device, _ALIASES.get(name, name), args, kwargs)
+
+    return function
+
+
+def _seeded(factory: _Any, seed: _Any) -> _Any:
+    device = _device(seed)
+    if type(seed) is _generators.Generator:
+        return seed
+    return factory(seed) if device is None else _generators.shared(device, factory, seed)
+
+
+class _RandomStateType(type):
+    def __instancecheck__(cls, value: _Any) -> bool:
+        return isinstance(value, _np.random.RandomState)
+
+
+if _TYPE_CHECKING:
+    from numpy.random import *  # noqa: F403
+else:
+
+    @_functools.wraps(_np.random.default_rng)
+    def default_rng(seed: _Any = None) -> _Any:
+        return _seeded(_np.random.default_rng, seed)
+
+    class RandomState(metaclass=_RandomStateType):
+        """As numpy.random.RandomState."""
+
+        def __new__(cls, seed: _Any = None) -> _Any:
+            return _seeded(_np.random.RandomState, seed)
+
+    for _name in _np.random.__all__:
+        if _name in _ALIASES or hasattr(_np.random.RandomState, _name):
+            globals()[_name] = _global_function(_name)
+    _mirror("numpy.random", globals())

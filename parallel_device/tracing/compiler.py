@@ -1,0 +1,144 @@
+"""Turns recorded steps into Python source: straight-line code on one component's arrays.
+
+The code is a generator. It yields at each joint op, and is sent its component's result.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from collectives.errors import SOURCE_MAP
+from collectives.places import Place
+from parallel_device import gpu
+from parallel_device.ops import Op
+from parallel_device.tensor import rebuild, substitute
+from parallel_device.tracing.tracer import Step, Value, values_in
+
+REUSE_FROM = 256  # elements; below this NumPy's own cache of small buffers is as good
+
+
+def needed(steps: Sequence[Step], outputs: Sequence[Value]) -> list[Step]:
+    """Drop the steps whose results nothing uses. A collective stays: other ranks will make it."""
+    live, kept = set(outputs), []
+    for step in reversed(steps):
+        effects = step.op.joint or step.op.stateful or step.writes or step.result is None
+        if effects or live.intersection(step.gives):
+            live.update(step.reads)
+            kept.append(step)
+    return kept[::-1]
+
+
+def _unwrapped(result: Any) -> Any:
+    return substitute(result, lambda x: x.array if type(x) is gpu.GpuScalar else x)
+
+
+def _on_gpu(op: Op, place: Place, /, *args: Any, **kwargs: Any) -> Any:
+    return _unwrapped(gpu.compute(op, place, args, kwargs))
+
+
+def _under(errors: dict[str, Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with np.errstate(**errors):
+        return function(*args, **kwargs)
+
+
+class Source:
+    """The code for one place, and the names that it uses."""
+
+    def __init__(
+        self, steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value], place: Place
+    ) -> None:
+        self._place = place
+        self._names: dict[str, Any] = {"__name__": "traced"}
+        self._by_identity: dict[int, str] = {}
+        last_use = {value: step for step in steps for value in (*step.gives, *step.reads)}
+        kept = {*inputs, *outputs}
+        viewed = {value for step in steps if not step.op.fresh for value in step.reads}
+        owned = {value for step in steps if step.op.fresh for value in step.gives} - viewed - kept
+        lines = [f"def replay({', '.join(value.name for value in inputs)}):"]
+        self.user_lines = [steps[0].line if steps else ""]
+        for step in steps:
+            used = dict.fromkeys((*step.reads, *step.gives))
+            dying = [value for value in used if last_use[value] is step and value not in kept]
+            spare = next((v for v in dying if v in owned and self._can_reuse(step, v)), None)
+            free = f"; del {', '.join(value.name for value in dying)}" if dying else ""
+            lines.append(f"    {self._statement(step, spare)}{free}")
+            self.user_lines.append(step.line)
+        lines.append(f"    yield None, [{', '.join(value.name for value in outputs)}]")
+        self.user_lines.append(self.user_lines[-1])
+        self.lines = lines
+
+    def compile(self) -> Callable[..., Any]:
+        self._names[SOURCE_MAP] = lambda number: self.user_lines[number - 1]
+        exec(compile("\n".join(self.lines), "<par.function>", "exec"), self._names)
+        return self._names["replay"]
+
+    def _can_reuse(self, step: Step, value: Value) -> bool:
+        """Whether the result can be written over this argument."""
+        op = step.op
+        if self._place.gpu or not op.simple or op.ufunc.signature or op.ufunc is np.power:
+            return False
+        if step.kwargs or step.writes or value not in step.reads or len(step.gives) != 1:
+            return False
+        result = step.gives[0]
+        large = bool(value.forms) and np.prod(value.forms[0][0]) >= REUSE_FROM
+        return large and value.forms == result.forms and not (value.dynamic or result.dynamic)
+
+    def _name(self, thing: Any, hint: str) -> str:
+        """A global for an object. Nothing of the user's is ever written into the code as text."""
+        if id(thing) not in self._by_identity:
+            name = f"{re.sub('[^a-zA-Z_]', '', hint) or 'k'}_{len(self._names)}"
+            self._names[name], self._by_identity[id(thing)] = thing, name
+        return self._by_identity[id(thing)]
+
+    def _expression(self, item: Any) -> str:
+        kind = type(item)
+        if kind is Value:
+            return item.name
+        if item is None or item is ... or kind is bool or (kind is int and abs(item) < 1 << 63):
+            return "..." if item is ... else repr(item)
+        if kind is float and np.isfinite(item):
+            return repr(item)
+        if not values_in(item):
+            if self._place.gpu and isinstance(item, np.ndarray) and item.ndim:
+                item = self._place.put(item)  # once, not at every replay
+            return self._name(item, kind.__name__)
+        if kind is slice:
+            return f"slice({self._arguments((item.start, item.stop, item.step), {})})"
+        if kind is dict:
+            pairs = (f"{self._expression(k)}: {self._expression(v)}" for k, v in item.items())
+            return f"{{{', '.join(pairs)}}}"
+        items = self._arguments(item, {})
+        if kind is list or kind is tuple:
+            return f"[{items}]" if kind is list else f"({items},)"
+        return f"{self._name(partial(rebuild, item), 'record')}([{items}])"
+
+    def _arguments(self, args: Any, kwargs: dict[str, Any]) -> str:
+        named = [f"**{self._expression(kwargs)}"] if kwargs else []
+        return ", ".join([*map(self._expression, args), *named])
+
+    def _pattern(self, step: Step, result: Any) -> str:
+        if isinstance(result, tuple | list):
+            return f"[{', '.join(self._pattern(step, item) for item in result)}]"
+        return result.name if type(result) is Value and result in step.gives else "_"
+
+    def _statement(self, step: Step, spare: Value | None) -> str:
+        op, arguments = step.op, self._arguments(step.args, step.kwargs)
+        target = f"{self._pattern(step, step.result)} = " if step.gives else ""
+        if op.joint:
+            call = f"yield {self._name(op.function, op.name)}, ({arguments}{',' * bool(arguments)})"
+            return f"{target}{self._name(_unwrapped, 'arrays')}(({call}))" if self._place.gpu else target + call
+        function = op.function
+        if self._place.gpu:
+            function = partial(_on_gpu, op, self._place)
+        elif spare is not None:
+            function, arguments = op.ufunc, f"{arguments}, {spare.name}"
+        elif op.direct and not step.errors and not getattr(step.args[0], "weak", False):
+            own, rest = self._expression(step.args[0]), self._arguments(step.args[1:], step.kwargs)
+            return target + op.direct.format(own, rest)
+        if step.errors:
+            function = partial(_under, step.errors, function)
+        call = f"{self._name(function, op.name)}({arguments})"
+        return f"{target}{self._name(np.bool_, 'bool')}({call})" if step.to_bool else target + call

@@ -1,0 +1,144 @@
+"""`par.function`: which program serves a call."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import optree
+
+from collectives.errors import warn
+from collectives.places import assign, on_gpu
+from parallel_device.autodiff.primitives import alias
+from parallel_device.context import LAYERS, SEAT, setting
+from parallel_device.dispatch import apply
+from parallel_device.leaving import to_host_value
+from parallel_device.lifting import Lift
+from parallel_device.tensor import WEAK, ParallelTensor, substitute, version_of
+from parallel_device.tracing.program import Program
+from parallel_device.tracing.tracer import Tracer
+
+MOST_PROGRAMS = 32
+RETRACES_TO_WARN = 8  # in a row, with no replay between
+
+
+def _tensor_key(tensor: ParallelTensor) -> Any:
+    parts, memory = tensor._parts, tensor._memory
+    first, varying = parts[0], tensor._varying or (memory is not None and memory.varying)
+    if type(first) in WEAK:
+        return type(first), varying
+    shapes = first.shape if len(parts) == 1 else tuple([part.shape for part in parts])
+    return first.dtype, shapes, varying
+
+
+def _static_key(value: Any) -> Any:
+    """1, 1.0 and True are equal but trace differently; so do 0.0 and -0.0."""
+    if isinstance(value, float | complex):
+        return type(value), repr(value)
+    if isinstance(value, slice):
+        return slice, value.start, value.stop, value.step
+    return type(value), frozenset(value) if isinstance(value, set) else value
+
+
+class Function:
+    """A function that is recorded once for each signature. `print` shows its programs."""
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self._f, self._name = f, getattr(f, "__name__", "a function")
+        self._programs: dict[Any, Program | None] = {}  # None stays eager; the newest is last
+        self._retraces = 0
+        self._warned: set[str] = set()
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __str__(self) -> str:
+        programs = [str(program) for program in list(self._programs.values()) if program]
+        return "\n\n".join(programs) or f"<par.function {self._name}: nothing recorded>"
+
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(f"par.function: {self._name} {text}", UserWarning)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, spec = optree.tree_flatten((args, kwargs) if kwargs else args)
+        key, tensors, hosts = [spec, bool(kwargs)], [], {}
+        lift = Lift(leaves)
+        for index, leaf in enumerate(leaves):
+            if type(leaf) is not ParallelTensor or lift.plain:
+                if not isinstance(leaf, np.ndarray | np.number | ParallelTensor) and not on_gpu(leaf):
+                    key.append(_static_key(leaf))
+                    continue
+                hosts[index], leaves[index] = leaf, (leaf := lift.tensor(leaf))
+            tensors.append(leaf)
+            key.append(_tensor_key(leaf))
+        memories = [tensor._memory for tensor in tensors]
+        if any(memories):  # a write to one argument may reach another
+            key.append(tuple([memories.index(m) if m else i for i, m in enumerate(memories)]))
+        # Each `device.run` has new seats, and a program belongs to its device.
+        if lift.device is SEAT.get():
+            return self._f(*args, **kwargs)
+        signature = (lift.device, *key)
+        try:
+            program = self._programs.get(signature, False)
+        except TypeError as error:
+            self._warn_once("eager", f"runs eagerly: an argument can't be compared ({error}).")
+            return self._f(*args, **kwargs)
+        if program is None:
+            return self._f(*args, **kwargs)
+        with lift.entered():
+            if not program or not program.is_current():
+                result = self._record(signature, spec, leaves, bool(kwargs))
+            elif not LAYERS.get():
+                self._retraces = 0
+                result = program.replay(tensors)
+            elif program.differentiable:
+                result = program.interpret(tensors)
+            else:
+                return self._f(*args, **kwargs)
+        for index, host in hosts.items():
+            if version_of(leaves[index]) and type(host) is not ParallelTensor:
+                assign(host, to_host_value(leaves[index], "A write into a host array"))
+        return lift.results(result)
+
+    def _record(self, signature: Any, spec: Any, leaves: list[Any], keywords: bool) -> Any:
+        tracer, originals, inputs, own = Tracer(signature[0]), {}, [], []
+        for leaf in leaves:
+            if type(leaf) is ParallelTensor:
+                # A tensor of its own, to tell it from the same one closed over or passed twice.
+                stand_in = apply(alias, (leaf,))
+                originals[id(stand_in)] = leaf
+                inputs.append((tracer.define(stand_in, "x"), stand_in, version_of(stand_in)))
+            own.append(stand_in if type(leaf) is ParallelTensor else leaf)
+        args, kwargs = spec.unflatten(own) if keywords else (spec.unflatten(own), {})
+        with setting(LAYERS, (*LAYERS.get(), tracer)):
+            result = self._f(*args, **kwargs)
+        program = None if tracer.obstacle else Program(tracer, inputs, result)
+        self._programs.pop(signature, None)
+        self._programs[signature] = None if tracer.obstacle else program
+        if len(self._programs) > MOST_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        self._retraces += 1
+        if tracer.obstacle:
+            self._warn_once("eager", f"{tracer.obstacle}, so it can't be replayed, and stays eager.")
+        elif self._retraces >= RETRACES_TO_WARN:
+            self._warn_once(
+                "retrace",
+                f"has been traced anew {self._retraces} times in a row. Pass numbers that change "
+                "as arrays (np.float32(rate)), and keep the shapes the same.",
+            )
+        return substitute(result, lambda item: originals.get(id(item), item))
+
+
+def function(f: Callable[..., Any]) -> Callable[..., Any]:
+    """Record `f` at its first call with each signature, and replay that as straight-line code.
+
+    A replay repeats writes, random draws and collectives, and reads closed-over tensors afresh.
+    Other Python values and side effects belong to the first call.
+    """
+    if not callable(f):
+        raise TypeError(f"par.function takes a function, not {type(f).__name__}.")
+    return Function(f)

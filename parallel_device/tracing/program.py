@@ -1,0 +1,169 @@
+"""A recorded call, and its replay."""
+
+import traceback
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from collectives.errors import REPLAYING, SOURCE_MAP, line_of
+from parallel_device import nests
+from parallel_device.context import CURRENT
+from parallel_device.dispatch import apply
+from parallel_device.results import freeze, link_views
+from parallel_device.tensor import (
+    ParallelTensor,
+    find,
+    is_scalar,
+    memory_of,
+    new_tensor,
+    substitute,
+)
+from parallel_device.tracing.compiler import Source, needed
+from parallel_device.tracing.tracer import Tracer, Value, state_of, values_in
+
+STATIC = (bool, int, float, complex, str, bytes, np.generic, np.ndarray, np.dtype, type, list)
+
+
+class Program:
+    def __init__(
+        self, tracer: Tracer, inputs: list[tuple[Value, ParallelTensor, int]], result: Any
+    ) -> None:
+        """`inputs` has each argument's variable, its tensor, and its count of writes before."""
+        self._device = device = tracer.device
+        leaves, self._structure = nests.flatten(result)
+        for leaf in leaves:
+            if type(leaf) is not ParallelTensor and not isinstance(leaf, STATIC):
+                tracer.obstacle = tracer.obstacle or f"returns a {type(leaf).__name__}, not a nest"
+        self._leaves = tracer.template(leaves)
+        tensors = {tracer.value_of(t): t for t in leaves if type(t) is ParallelTensor}
+        self._steps = needed(tracer.steps, list(tensors))
+        used = {value for step in self._steps for value in step.reads} | set(tensors)
+        self._captured = [item for value, item in tracer.captured if value in used]
+        self._inputs = [value for value, _, _ in inputs] + [v for v, _ in tracer.captured if v in used]
+        self._outputs = [value for value in tensors if value not in self._inputs]
+        self.differentiable = not tracer.has_custom_gradient
+        # A replay holds as long as these are as they were when the recording began.
+        self._states = [
+            (item, tracer.states[value]) for value, item in tracer.captured if value in used and not value.constant
+        ]
+        everything = [tensor for _, tensor, _ in inputs] + self._captured
+        before = [version for _, _, version in inputs] + [tracer.versions[v] for v in self._inputs[len(inputs) :]]
+        self._writes = [
+            (position, not item.replicated)
+            for position, (item, version) in enumerate(zip(everything, before))
+            if type(item) is ParallelTensor and item._memory and item._memory.version != version
+        ]
+        fresh = {value for step in self._steps if step.op.fresh for value in step.gives}
+        self._marks = [
+            (not tensors[v].replicated, v not in fresh, device.gpus and is_scalar(tensors[v]))
+            for v in self._outputs
+        ]
+        order = {value: i for i, value in enumerate(self._inputs + self._outputs)}
+        self._slots = [order[leaf] if type(leaf) is Value else -1 for leaf in self._leaves]
+        self._threaded = any(
+            sum(np.prod(shape) for value in step.reads for shape, _ in value.forms[:1]) >= step.op.threaded_from
+            for step in self._steps
+        )
+        places = {place.index: place for place in device.places}
+        self._sources = {i: Source(self._steps, self._inputs, self._outputs, p) for i, p in places.items()}
+        compiled = {index: source.compile() for index, source in self._sources.items()}
+        self._functions = [compiled[place.index] for place in device.places]
+        self._has_callbacks = any(
+            callable(arg) or step.op.on_host for step in self._steps for arg in step.args
+        )
+
+    def __str__(self) -> str:
+        source = next(iter(self._sources.values()))
+        rows = zip(source.lines[1:-1], source.user_lines[1:])
+        return "\n".join([source.lines[0], *(f"{code}  # {at}" for code, at in rows), source.lines[-1]])
+
+    def is_current(self) -> bool:
+        return not self._states or all(state_of(item) == state for item, state in self._states)
+
+    def _result(self, values: Sequence[Any]) -> Any:
+        return self._structure.build(
+            [
+                values[slot] if slot >= 0 else leaf.copy() if isinstance(leaf, np.ndarray | list) else leaf
+                for slot, leaf in zip(self._slots, self._leaves)
+            ]
+        )
+
+    def replay(self, arguments: list[ParallelTensor]) -> Any:
+        """Run the compiled code on the raw arrays."""
+        device, known = self._device, arguments + self._captured
+        for position, varying in self._writes:
+            memory = memory_of(known[position])
+            memory.version += 1
+            memory.varying |= varying
+        columns = [item._parts if type(item) is ParallelTensor else item.values for item in known]
+        rows = zip(*columns) if columns else [()] * device.count
+        runs = [function(*row) for function, row in zip(self._functions, rows)]
+        token = CURRENT.set(None) if self._has_callbacks else None
+        try:
+            parts = self._drive(runs)
+        except Exception as error:
+            _name_line(error)
+            raise
+        finally:
+            if token:
+                CURRENT.reset(token)
+        for (varying, _, scalar), column in zip(self._marks, zip(*parts)):
+            known.append(new_tensor(device, list(column), varying))
+            if scalar:
+                freeze(known[-1])
+        for index, (_, maybe_view, _) in enumerate(self._marks, len(self._inputs)):
+            if maybe_view:
+                others = [t for t in known if type(t) is ParallelTensor and t is not known[index]]
+                link_views(known[index], others, ())
+        return self._result(known)
+
+    def _drive(self, runs: list[Any]) -> list[Any]:
+        """Run each component up to its next joint op, make that for all, and so on to the end."""
+        device = self._device
+        replies: list[Any] = [None] * len(runs)
+        while True:
+            if len(runs) == 1:
+                try:
+                    stops = [runs[0].send(replies[0])]
+                except Exception as error:
+                    device.blame(error, 0)
+                    raise
+            else:
+                stops = device.on_each(partial(_resume, runs, replies), self._threaded)
+            joint, rows = stops[0][0], [row for _, row in stops]
+            if joint is None:
+                return rows
+            frame = runs[0].gi_frame  # not on the stack, but messages must name its line
+            token = REPLAYING.set(frame)
+            try:
+                replies = joint(device, rows)
+            except Exception as error:
+                runs[0].throw(error)
+            finally:
+                REPLAYING.reset(token)
+
+    def interpret(self, arguments: list[ParallelTensor]) -> Any:
+        """Send each step through `apply` again, for the layers that are watching."""
+        values = dict(zip(self._inputs, arguments + self._captured))
+
+        def look_up(item: Any) -> Any:
+            return values[item] if type(item) is Value else item
+
+        for step in self._steps:
+            args, kwargs = substitute((step.args, step.kwargs), look_up)
+            with np.errstate(**step.errors or {}):
+                result = apply(step.op, args, kwargs, self._device)
+            values.update(zip(values_in(step.result), find(result, [])))
+        return self._result([values[value] for value in self._inputs + self._outputs])
+
+
+def _resume(runs: list[Any], replies: list[Any], index: int) -> Any:
+    return runs[index].send(replies[index])
+
+
+def _name_line(error: Exception) -> None:
+    for frame, number in traceback.walk_tb(error.__traceback__):
+        if SOURCE_MAP in frame.f_globals:
+            error.add_note(f"In a replay of the op at {line_of(frame, number)}.")

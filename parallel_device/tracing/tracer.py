@@ -1,0 +1,186 @@
+"""The layer that records a call as a list of steps."""
+
+import weakref
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from collectives.errors import user_line
+from collectives.places import on_gpu
+from parallel_device import ops
+from parallel_device.context import Args, Kwargs, Layer, Stack
+from parallel_device.dispatch import descend
+from parallel_device.ops import Op, primitive
+from parallel_device.tensor import WEAK, Each, ParallelTensor, find, is_scalar, substitute, version_of
+
+
+@dataclass(eq=False)
+class Value:
+    """A variable of the recorded program."""
+
+    name: str
+    forms: list[Any] = field(default_factory=list)  # each component's (shape, dtype), if arrays
+    weak: bool = False
+    dynamic: bool = False  # its shape may be another in a replay
+    constant: bool = False  # it is the same in every replay
+
+
+@dataclass
+class Step:
+    op: Op
+    args: Args  # with a Value for each tensor and `Each`
+    kwargs: Kwargs
+    result: Any
+    reads: list[Value]
+    gives: list[Value]
+    writes: list[Value]
+    line: str
+    errors: dict[str, Any] | None = None  # np.errstate, if the function changed it
+    to_bool: bool = False  # a Python comparison's result, to be made NumPy's bool
+
+
+@primitive(opaque=True)
+def shape_of(x: Any) -> tuple[int, ...]:
+    return getattr(x, "shape", ())
+
+
+def state_of(item: Any) -> Any:
+    """What a replay relies on in something that the function closes over."""
+    if type(item) is Each:
+        return item.varying
+    return item.replicated, [getattr(part, "shape", ()) for part in item._parts]
+
+
+def values_in(template: Any) -> list[Value]:
+    items: list[Any] = []
+    substitute(template, items.append)
+    return [item for item in items if type(item) is Value]
+
+
+def _forget(table: dict[int, Any], key: int, _: object) -> None:
+    table.pop(key, None)
+
+
+class Tracer(Layer):
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self.steps: list[Step] = []
+        self.captured: list[tuple[Value, Any]] = []  # tensors and `Each`es that it closes over
+        self.states: dict[Value, Any] = {}  # of those, when first used
+        self.versions: dict[Value, int] = {}
+        self.obstacle = ""  # why the call can't be replayed
+        self.has_custom_gradient = False
+        self._values: dict[int, tuple[Value, Any]] = {}
+        self._count = 0
+        self._errors = np.geterr()
+
+    def define(self, item: Any, prefix: str = "v", **facts: Any) -> Value:
+        value = Value(f"{prefix}{self._count}", **facts)
+        self._count += 1
+        if type(item) is Each:
+            item.fixed = item.fixed and prefix == "c"
+            self._values[id(item)] = (value, item)
+            return value
+        value.weak = type(item._parts[0]) in WEAK
+        if all(type(part) is np.ndarray for part in item._parts):
+            value.forms = [(part.shape, part.dtype) for part in item._parts]
+        # Weakly, so that tracing takes no more memory than running.
+        self._values[id(item)] = (value, weakref.ref(item, partial(_forget, self._values, id(item))))
+        return value
+
+    def value_of(self, item: Any) -> Value:
+        if id(item) not in self._values:
+            if type(item) is ParallelTensor and item._device is not self.device:
+                self.give_up("uses a tensor of another device")
+            fixed = type(item) is Each and not any(hasattr(v, "bit_generator") for v in item.values)
+            value = self.define(item, "c", constant=fixed)
+            self.captured.append((value, item))
+            self.states[value] = state_of(item)
+            self.versions[value] = 0 if type(item) is Each else version_of(item)
+        return self._values[id(item)][0]
+
+    def template(self, argument: Any) -> Any:
+        def change(item: Any) -> Any:
+            if type(item) is ParallelTensor or type(item) is Each:
+                return self.value_of(item)
+            return item.copy() if isinstance(item, np.ndarray) or on_gpu(item) else item
+
+        return substitute(argument, change)
+
+    def give_up(self, reason: str) -> None:
+        self.obstacle = self.obstacle or f"{reason} at {user_line()}"
+
+    def escape(self, tensor: ParallelTensor, how: str) -> None:
+        if id(tensor) not in self._values or not self.value_of(tensor).constant or "device" in how:
+            self.give_up(f"reads a tensor's value, by {how.rstrip(',')}")
+
+    def read(self, tensor: ParallelTensor, how: str, value: Any) -> None:
+        self.escape(tensor, how)
+
+    def read_shape(self, tensor: ParallelTensor) -> None:
+        if id(tensor) in self._values and self.value_of(tensor).dynamic:
+            self.give_up("reads a shape that depends on values, or on other processes,")
+
+    def measured(self, tensor: ParallelTensor, shapes: Each) -> None:
+        if id(tensor) in self._values and (source := self.value_of(tensor)).dynamic:
+            value = self.define(shapes, dynamic=True)
+            self.steps.append(Step(shape_of, (source,), {}, value, [source], [value], [], user_line()))
+
+    def handle(self, below: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if self.obstacle:
+            return descend(below, device, op, args, kwargs)
+        found = find((args, kwargs), [])
+        reads = [self.value_of(item) for item in found]
+        call = self.template((args, kwargs))
+        try:
+            result = descend(below, device, op, args, kwargs)
+        except Exception:
+            self.give_up("handles an exception from an op")
+            raise
+        self.has_custom_gradient |= op.name == "custom_gradient"
+        targets = op.written(args, kwargs)
+        if any(type(target) is not ParallelTensor for target in targets):
+            self.give_up("writes into a host array")
+        constant = not (op.joint or op.stateful) and all(value.constant for value in reads)
+        if op.opaque and constant and all(type(item) is Each for item in found):
+            return result  # arithmetic on fixed shapes: later steps close over the answer
+        dynamic = self._is_dynamic(op, args, kwargs, reads)
+        gives = [
+            self.define(item, constant=constant, dynamic=dynamic and getattr(item, "ndim", 1) > 0)
+            for item in find(result, [])
+            if id(item) not in self._values
+        ]
+        writes = [self.value_of(t) for t in targets if type(t) is ParallelTensor]
+        if writes:  # through a view, a write may reach any of them
+            for value, _ in self._values.values():
+                value.constant = value.constant and not value.forms and not self.device.gpus
+        step = Step(op, *call, self.template(result), reads, gives, writes, user_line())
+        if (errors := np.geterr()) != self._errors:
+            step.errors = dict(errors)
+        if type(result) is ParallelTensor and result.dtype.kind == "b" and is_scalar(result):
+            step.to_bool = all(value.weak for value in reads) and not op.joint
+        self.steps.append(step)
+        return result
+
+    def _is_dynamic(self, op: Op, args: Args, kwargs: Kwargs, reads: list[Value]) -> bool:
+        """Whether the result's shape can differ between calls with one signature."""
+        name = op.bare_name
+        if any(value.dynamic for value in reads) or name in ops.VALUE_SHAPED:
+            return True
+        if op.joint:
+            alone = self.device.team.size == self.device.count and name != "recv_rows"
+            return not (op.keeps_shapes or alone)
+        if op.ufunc or name == "where":
+            return name == "where" and len(args) == 1
+        makes = name in ops.MAKERS or name in ("tri", "indices", "tril_indices", "triu_indices")
+        others = find((args if makes or not op.method and op.on_host else args[1:], kwargs), [])
+        steering = [t for t in others if type(t) is ParallelTensor and not self.value_of(t).constant]
+        if name == "getitem":
+            items = args[1] if isinstance(args[1], tuple) else (args[1],)
+            sliced = any(find(item, []) for item in items if type(item) is slice)
+            return any(sliced or t.dtype.kind == "b" for t in steering)
+        return any(
+            makes or t.dtype.kind in "biu" and (not t.ndim or name in ops.COUNT_SHAPED) for t in steering
+        )
