@@ -154,7 +154,9 @@ class Communicator:
         raise TypeError("A Communicator belongs to its rank, and can't be pickled or copied.")
 
 
-def split_group(comm: Communicator, name: str, color: Any, key: Any, timeout: float | None = None) -> Group | None:
+def split_group(
+    comm: Communicator, name: str, color: Any, key: Any, timeout: float | None = None
+) -> Group | None:
     """The new group of the ranks of `comm` that pass this color. Collective."""
     group = comm._group
     try:
@@ -172,4 +174,3 @@ def split_group(comm: Communicator, name: str, color: Any, key: Any, timeout: fl
     ranks = sorted((k, rank) for rank, (c, k, _) in enumerate(wishes) if c == choice[0])
     addresses = [group.addresses[rank] for _, rank in ranks]
     return Group(group.office, group.fabric, wishes[ranks[0][1]][2], addresses, timeout)
-

@@ -6,7 +6,14 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Protocol
 
-from collectives.errors import CollectiveError, MismatchError, PeerError, name_ranks, summarise, user_frame
+from collectives.errors import (
+    CollectiveError,
+    MismatchError,
+    PeerError,
+    name_ranks,
+    summarise,
+    user_frame,
+)
 from collectives.post.lookout import Wait
 from collectives.post.office import Office
 from collectives.transports.base import Gate, Transport

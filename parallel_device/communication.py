@@ -118,7 +118,9 @@ def plain_values(nest: Any) -> Any:
     return nests.map_nest(unwrap, nest)
 
 
-def on_leaves(name: str, x: Any, act: Callable[[Components, Any, str], Any], device: Any = None) -> Any:
+def on_leaves(
+    name: str, x: Any, act: Callable[[Components, Any, str], Any], device: Any = None
+) -> Any:
     """A collective for each leaf. `act` gets the device, the leaf, and a note on the nest."""
     leaves, structure = nests.flatten(x)
     device, plain = (device, False) if device else device_for(name, leaves)
@@ -131,7 +133,9 @@ def on_leaves(name: str, x: Any, act: Callable[[Components, Any, str], Any], dev
 
 def _moving(name: str, kind: str, x: Any, **settings: Any) -> Any:
     return on_leaves(
-        name, x, lambda device, leaf, note: move(device, leaf, kind, name=name, note=note, **settings)
+        name,
+        x,
+        lambda device, leaf, note: move(device, leaf, kind, name=name, note=note, **settings),
     )
 
 
@@ -204,7 +208,9 @@ def _compare_bits(device: Components, rows: Sequence[Args]) -> list[None]:
     for x, _, _ in rows:
         array = np.asarray(to_host(x))
         array = array.astype(array.dtype.newbyteorder("="), copy=False)
-        data = repr(array.tolist()).encode() if array.dtype.char in "OgG" else dtypes.as_bytes(array)
+        data = (
+            repr(array.tolist()).encode() if array.dtype.char in "OgG" else dtypes.as_bytes(array)
+        )
         digest = hashlib.blake2b(data, digest_size=12).hexdigest()  # type: ignore[arg-type]
         prints.append([f"{array.dtype} of shape {array.shape}", digest])
     everyone = share(device, "assert_replicated", prints, rows[0][2])

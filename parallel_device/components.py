@@ -34,7 +34,10 @@ class Components:
     @property
     def device_ids(self) -> ParallelTensor:
         """The tensor <0|1|...>."""
-        ids = [place.put(np.int64(i)) if place.gpu else np.int64(i) for i, place in zip(self.local_ids, self.places)]
+        ids = [
+            place.put(np.int64(i)) if place.gpu else np.int64(i)
+            for i, place in zip(self.local_ids, self.places)
+        ]
         tensor = new_tensor(self, ids, True)
         memory_of(tensor).frozen = True
         return tensor

@@ -16,7 +16,7 @@ from collectives.team import Team
 from parallel_device import generators, placing, running
 from parallel_device.components import Components
 from parallel_device.context import CURRENT, SEAT
-from parallel_device.storage import checkpoint, prefetch, reading
+from parallel_device.storage import loading, prefetch, reading
 
 MOST_COMPONENTS = 1024
 
@@ -169,7 +169,7 @@ class ParallelDevice(Components):
 
     def load(self, url: Any, *, reshard_axis: int | None = None) -> Any:
         """What `par.save` stored. Varying leaves need `reshard_axis` on another size of device."""
-        return checkpoint.load(self._in_lockstep(), url, reshard_axis)
+        return loading.load(self._in_lockstep(), url, reshard_axis)
 
     def read(self, url: Any, axis: int = 0) -> Any:
         """`shard(np.load(url), axis)`, with each device reading only its part of the file."""

@@ -193,7 +193,9 @@ def _compute(
             result = op.function(*rows[index], **keywords[index])
         if line:
             size = getattr(result, "nbytes", 0)
-            profile.record(op.bare_name, "op", device.local_ids[index], began, bytes=size, line=line)
+            profile.record(
+                op.bare_name, "op", device.local_ids[index], began, bytes=size, line=line
+            )
         return result
 
     return device.on_each(compute, large)

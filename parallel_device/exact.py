@@ -75,7 +75,10 @@ def _rounded(whole: int, exponent: int, narrow: bool) -> float:
     type, the bits that don't fit are kept as one sticky bit, so that the two steps equal one."""
     if narrow and (extra := abs(whole).bit_length() - 53) > 0:
         sticky = bool(abs(whole) & ((1 << extra) - 1))
-        whole, exponent = (-1 if whole < 0 else 1) * (abs(whole) >> extra | sticky), exponent + extra
+        whole, exponent = (
+            (-1 if whole < 0 else 1) * (abs(whole) >> extra | sticky),
+            exponent + extra,
+        )
     try:
         return float(whole << exponent) if exponent >= 0 else whole / (1 << -exponent)
     except OverflowError:

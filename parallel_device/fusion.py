@@ -63,7 +63,9 @@ def _reduce(
     verdict = None
     if groups is None and device.direct:
         buffer = buffers[0]
-        verdict = device.team.group.gate.all_reduce(buffer, op, buffer if spare else None, layout.salt)
+        verdict = device.team.group.gate.all_reduce(
+            buffer, op, buffer if spare else None, layout.salt
+        )
         if verdict is not None and verdict is not False:
             return [verdict]
     calls = [
@@ -89,7 +91,9 @@ def all_reduce_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]
         return device.execute([bad_call("all_reduce", error)] * len(rows))
     layout = layouts[0]
     if not leaves or layouts.count(layout) < len(rows):  # only the notes are left to compare
-        device.execute([make_call("barrier", 0, 1, name="all_reduce", note=x.note) for x in layouts])
+        device.execute(
+            [make_call("barrier", 0, 1, name="all_reduce", note=x.note) for x in layouts]
+        )
     if len(leaves) == 1:
         totals = _reduce(device, [xs[0] for xs in arrays], False, op, groups, layout)
         return [[like_operand(total, row[0][0])] for total, row in zip(totals, rows)]

@@ -40,7 +40,9 @@ def _child(generator: Any) -> Any:
 @primitive(opaque=True, stateful=True)
 def _own_stream(seed: Any, rank: int) -> Any:
     root = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
-    return np.random.default_rng(np.random.SeedSequence(root.entropy, spawn_key=(*root.spawn_key, rank)))
+    return np.random.default_rng(
+        np.random.SeedSequence(root.entropy, spawn_key=(*root.spawn_key, rank))
+    )
 
 
 @primitive(joint=True, opaque=True)

@@ -59,7 +59,12 @@ def _operands(op: Op, place: Place, args: Args) -> Args:
     return tuple(
         place.put(np.asarray(arg))
         if (position < count or op.name == "setitem" and position == 2)
-        and (isinstance(arg, list | tuple | range) or not op.ufunc and not position and np.isscalar(arg))
+        and (
+            isinstance(arg, list | tuple | range)
+            or not op.ufunc
+            and not position
+            and np.isscalar(arg)
+        )
         else arg
         for position, arg in enumerate(args)
     )
@@ -121,7 +126,9 @@ def _through_host(op: Op, place: Place, args: Args, kwargs: Kwargs, why: Excepti
         assign(target, copies[id(target)])
     if copies and not op.on_host and op.name not in _warned:
         _warned.add(op.name)
-        reason = f"can't run this call of {op.bare_name} ({why})" if why else f"has no {op.bare_name}"
+        reason = (
+            f"can't run this call of {op.bare_name} ({why})" if why else f"has no {op.bare_name}"
+        )
         warn(f"CuPy {reason}, so it goes through the host, which waits for the GPU.")
 
     def store(value: Any) -> Any:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from collectives.job import lone_group
-from collectives.places import Place, on_gpu, place_of, HOST
+from collectives.places import HOST, Place, on_gpu, place_of
 from collectives.team import Team
 from parallel_device.autodiff.primitives import marked
 from parallel_device.communication import plain_values
@@ -40,7 +40,9 @@ class Lift:
         if seat is not None and not any(getattr(x, "_device", None) is seat for x in leaves):
             self.device, self.plain = seat, CURRENT.get() is not seat
             return
-        self.device = device_of([x for x in leaves if seat is None or getattr(x, "_device", None) is seat])
+        self.device = device_of(
+            [x for x in leaves if seat is None or getattr(x, "_device", None) is seat]
+        )
         self.plain = self.device is None
         if self.plain:
             self.device = _solo_device(next((place_of(x) for x in leaves if on_gpu(x)), HOST))

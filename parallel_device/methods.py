@@ -59,9 +59,9 @@ def _forwarded(op: Op) -> Callable[..., Any]:
 
 
 def _leaving(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(np.asarray(to_host_value(self, f".{name}()")), name)(
-        *args, **kwargs
-    )
+    return lambda self, *args, **kwargs: getattr(
+        np.asarray(to_host_value(self, f".{name}()")), name
+    )(*args, **kwargs)
 
 
 def _converting(convert: Callable[[Any], Any], how: str, smooth: bool) -> Callable[..., Any]:
@@ -78,7 +78,9 @@ def _attribute(name: str, key: Any) -> property:
 
 
 def _array(self: ParallelTensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-    value = to_host_value(self, "Conversion to a NumPy array (numpy.asarray, or a host array's write)")
+    value = to_host_value(
+        self, "Conversion to a NumPy array (numpy.asarray, or a host array's write)"
+    )
     if copy is False:
         raise ValueError("A tensor leaves its device only as a copy. For views, use device.unpack.")
     return np.asarray(value, dtype)
@@ -115,7 +117,11 @@ def _reduce(self: ParallelTensor) -> Any:
 def _round(self: ParallelTensor, digits: int | None = None) -> Any:
     if digits is not None:
         return np.round(self, digits)
-    return round(to_host_value(self, "round()", False)) if self.replicated else np.rint(self).astype(int)
+    return (
+        round(to_host_value(self, "round()", False))
+        if self.replicated
+        else np.rint(self).astype(int)
+    )
 
 
 def _set_shape(self: ParallelTensor, shape: Any) -> None:

@@ -26,7 +26,9 @@ def is_array_list(value: Any) -> bool:
 
 
 def is_array(value: Any) -> bool:
-    return type(value) is ParallelTensor or isinstance(value, np.ndarray | np.generic) or on_gpu(value)
+    return (
+        type(value) is ParallelTensor or isinstance(value, np.ndarray | np.generic) or on_gpu(value)
+    )
 
 
 class Structure(NamedTuple):

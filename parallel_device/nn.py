@@ -123,7 +123,9 @@ def logsumexp(x: Any, axis: Any = -1, keepdims: bool = False) -> Any:
 def _refuse_outside(what: str, count: int, extremes: Any) -> None:
     low, high = extremes
     if low < 0 or high >= count:
-        raise ValueError(f"{what} must be from 0 to {count - 1}, but one is {low if low < 0 else high}.")
+        raise ValueError(
+            f"{what} must be from 0 to {count - 1}, but one is {low if low < 0 else high}."
+        )
 
 
 def _checked(ids: Any, count: int, what: str) -> Any:

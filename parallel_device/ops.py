@@ -49,7 +49,9 @@ VIEWS = _names(
     "expand_dims broadcast_to asarray asanyarray view real imag T mT flip diagonal split"
 )
 # Their 0-d results are arrays; the others' are scalars.
-KEEP_0D = VIEWS | MAKERS | _names("placed array copy astype zeros_like ones_like full_like empty_like")
+KEEP_0D = (
+    VIEWS | MAKERS | _names("placed array copy astype zeros_like ones_like full_like empty_like")
+)
 # The shape of their result depends on values.
 VALUE_SHAPED = _names(
     "nonzero flatnonzero argwhere unique unique_all unique_counts unique_inverse unique_values "
@@ -106,7 +108,10 @@ class Op:
             targets.append(args[self.writes] if len(args) > self.writes else keyword)
         elif self.name in WRITE_FIRST_IF:
             name, position, value = WRITE_FIRST_IF[self.name]
-            if bool(kwargs.get(name, args[position] if len(args) > position else not value)) is value:
+            if (
+                bool(kwargs.get(name, args[position] if len(args) > position else not value))
+                is value
+            ):
                 targets.append(args[0])
         out = kwargs.get("out")
         if out is None and self.out_position is not None and len(args) > self.out_position:
@@ -180,7 +185,13 @@ def method_op(name: str) -> Op:
 
 
 def attribute_op(name: str, key: Any) -> Op:
-    return _describe(f".{name}", lambda part: getattr(_as_array(part), name), None, key=key, direct=f"{{0}}.{name}")
+    return _describe(
+        f".{name}",
+        lambda part: getattr(_as_array(part), name),
+        None,
+        key=key,
+        direct=f"{{0}}.{name}",
+    )
 
 
 def operator_op(function: Any, ufunc: np.ufunc) -> Op:

@@ -13,18 +13,21 @@ from parallel_device.nests import is_array_list
 DEEPEST = 100
 
 
-def outline(nest: Any, leaf: Callable[[Any, str], Any], path: str = "") -> Any:
-    """`leaf(value, path)` says what stands for a leaf."""
+def outline(nest: Any, leaf: Callable[[Any, str], Any], arrays: bool, path: str = "") -> Any:
+    """`leaf(value, path)` says what stands for a leaf. With `arrays`, a list of numbers is one."""
     if path.count("[") > DEEPEST:
         raise ValueError(f"The nest is more than {DEEPEST} levels deep, or holds itself.")
     if isinstance(nest, dict):
         keys = [key.item() if isinstance(key, np.integer | np.str_) else key for key in nest]
         if wrong := [key for key in keys if not isinstance(key, str | int)]:
             raise TypeError(f"Keys must be strings or integers, but tree{path} has {wrong[0]!r}.")
-        items = [outline(item, leaf, f"{path}[{key!r}]") for key, item in zip(keys, nest.values())]
+        items = [
+            outline(item, leaf, arrays, f"{path}[{key!r}]")
+            for key, item in zip(keys, nest.values())
+        ]
         return {"type": "dict", "keys": keys, "items": items}
-    if isinstance(nest, tuple | list) and not (nest and is_array_list(nest)):
-        items = [outline(item, leaf, f"{path}[{index}]") for index, item in enumerate(nest)]
+    if isinstance(nest, tuple | list) and not (arrays and is_array_list(nest)):
+        items = [outline(item, leaf, arrays, f"{path}[{index}]") for index, item in enumerate(nest)]
         if fields := getattr(nest, "_fields", None):
             return {"type": "namedtuple", "keys": list(fields), "items": items}
         return {"type": "list" if isinstance(nest, list) else "tuple", "items": items}
@@ -51,7 +54,11 @@ def restore(node: Any, leaf: Callable[[Any], Any]) -> Any:
             raise TypeError("keys must be strings or integers")
         if len(set(keys)) != len(items) or len(keys) != len(items):
             raise ValueError("keys and items don't pair up")
-        return dict(zip(keys, items)) if node["type"] == "dict" else _record(tuple(map(str, keys)))(*items)
+        return (
+            dict(zip(keys, items))
+            if node["type"] == "dict"
+            else _record(tuple(map(str, keys)))(*items)
+        )
     return {"list": list, "tuple": tuple}[node["type"]](items)
 
 

@@ -65,7 +65,9 @@ def pack_leaf(device: Components, values: Sequence[Any], copy: bool, path: str) 
     ):
         if len(set(facts)) > 1:
             kind = TypeError if what == "dtype" else ValueError
-            listing = ", ".join(f"device {i} has {fact}" for i, fact in zip(device.local_ids, facts))
+            listing = ", ".join(
+                f"device {i} has {fact}" for i, fact in zip(device.local_ids, facts)
+            )
             raise kind(f"The components{path} need one {what}, but {listing}. Convert them first.")
     if len({array.dtype for array in arrays}) > 1 and (copy or arrays[0].dtype.kind in "SU"):
         dtype = np.result_type(*(array.dtype for array in arrays))
@@ -134,32 +136,38 @@ def own_piece(x: Any, axis: int, count: int, rank: int, place: Place) -> Any:
     return place.put(x[along(axis, *split_bounds(x.shape[axis], count, rank))], copy=True)
 
 
-def _sample(x: Any) -> list[Any]:
-    """Values from all over the array, first and last included: floats as such, others hashed."""
-    if on_gpu(x) or not x.size:
-        return []
-    picks = x.flat[np.linspace(0, x.size - 1, min(x.size, SAMPLES)).astype(np.intp)]
-    if picks.dtype.kind == "f":
-        return picks.astype(np.float64).tolist()
-    return [hashlib.blake2b(repr(picks.tolist()).encode(), digest_size=8).hexdigest()]
+class Fingerprint:
+    """What the processes compare of an array that each of them splits."""
 
+    def __init__(self, x: Any) -> None:
+        self.dtype, self.shape = x.dtype, x.shape
+        self.sample: list[Any] = []  # from all over the array: floats as such, others hashed
+        if x.size and not on_gpu(x):
+            picks = x.flat[np.linspace(0, x.size - 1, min(x.size, SAMPLES)).astype(np.intp)]
+            digest = hashlib.blake2b(repr(picks.tolist()).encode(), digest_size=8).hexdigest()
+            self.sample = picks.astype(np.float64).tolist() if x.dtype.kind == "f" else [digest]
 
-def _alike(a: list[Any], b: list[Any], dtype: np.dtype) -> bool:
-    if dtype.kind != "f" or not a or not b:
-        return a == b or not a or not b
-    return bool(np.allclose(a, b, rtol=64 * np.finfo(dtype).eps, atol=0, equal_nan=True))
+    def alike(self, a: list[Any], b: list[Any]) -> bool:
+        if self.dtype.kind != "f" or not a or not b:
+            return a == b or not a or not b
+        rounding = 64 * float(np.finfo(self.dtype).eps) if self.dtype.itemsize > 2 else 0.002
+        return bool(np.allclose(a, b, rtol=rounding, atol=0, equal_nan=True))
 
 
 @primitive(joint=True)
 def _require_same_data(device: Components, rows: Sequence[Args]) -> list[None]:
     leaves, paths, axis = rows[0]
-    note = "; ".join(f"x{p} {x.dtype.name} {x.shape} on axis {axis}" for x, p in zip(leaves, paths))
-    own = [[_sample(x) for x in leaves], user_line()]
+    prints = [x if type(x) is Fingerprint else Fingerprint(x) for x in leaves]
+    note = "; ".join(
+        f"x{path} {x.dtype.name} {x.shape} on axis {axis % len(x.shape)}"
+        for x, path in zip(prints, paths)
+    )
+    own = [[x.sample for x in prints], user_line()]
     everyone = share(device, "shard", [own] + [None] * (len(rows) - 1), note)
     samples = {rank: theirs for rank, theirs in enumerate(everyone) if theirs}
-    for leaf, (x, path) in enumerate(zip(leaves, paths)):
+    for leaf, (x, path) in enumerate(zip(prints, paths)):
         first = samples[0][0][leaf]
-        if others := [r for r, s in samples.items() if not _alike(first, s[0][leaf], x.dtype)]:
+        if others := [rank for rank, s in samples.items() if not x.alike(first, s[0][leaf])]:
             raise MismatchError(
                 f"shard: x{path} has other values on {name_ranks(others)} (at "
                 f"{samples[others[0]][1]}) than on rank 0 (at {samples[0][1]}). Every process must "
@@ -182,6 +190,8 @@ def split(device: Components, nest: Any, axis: int) -> tuple[Any, Args]:
             raise TypeError("an array of Python objects can't be split. Convert it to numbers.")
         arguments = (x, axis_in(axis, x.ndim, "axis"), device.size, ranks, places)
         pieces.append(apply(own_piece, arguments, device=device))
+    if device.team.group.size > 1:  # now, in case the caller then reuses its arrays
+        arrays = [x if type(x) is ParallelTensor else Fingerprint(x) for x in arrays]
     return structure.build(pieces), (arrays, structure.paths, axis)
 
 

@@ -56,7 +56,7 @@ def send(x: Any, dest: Any, tag: int = 0, *, where: Any = True) -> None:
         leaves.append(leaf)
         return len(leaves) - 1
 
-    outline = outlines.outline(x, number)
+    outline = outlines.outline(x, number, arrays=True)
     text = "" if outline["type"] == "leaf" else json.dumps(outline)
     apply(send_rows, (leaves, text, dest, tag, where), device=device)
 
@@ -68,7 +68,8 @@ def _receive(device: Components, index: int, source: int, tag: int) -> Any:
         return first
     outline = json.loads(device.messages.recv(rank, source, tag, place=HOST).tobytes())
     return outlines.restore(
-        outline, lambda n: None if n is None else device.messages.recv(rank, source, tag, place=place)
+        outline,
+        lambda n: None if n is None else device.messages.recv(rank, source, tag, place=place),
     )
 
 
@@ -107,7 +108,9 @@ class _Structures:
 def recv(source: Any, tag: int = 0, *, where: Any = True, default: Any = None) -> Any:
     """What `source` has sent to each device; `default` on those where `where` doesn't hold."""
     if where is not True and default is None:
-        raise ValueError("recv with `where` needs a `default`, for the devices that receive nothing.")
+        raise ValueError(
+            "recv with `where` needs a `default`, for the devices that receive nothing."
+        )
     device, plain = device_for("recv", (source, where, default))
     defaults, structure = nests.flatten(default)
     structures = _Structures([] if where is True else [structure])

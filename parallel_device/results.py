@@ -97,7 +97,9 @@ def _pack_arrays(
             parts[index] = np.asarray(parts[index])[()]
         if parts[index].ndim != first.ndim:
             raise _differ(op, "their number of dimensions", [np.ndim(part) for part in parts])
-        if parts[index].dtype != first.dtype and not (first.dtype.kind == parts[index].dtype.kind in "SU"):
+        if parts[index].dtype != first.dtype and not (
+            first.dtype.kind == parts[index].dtype.kind in "SU"
+        ):
             raise _differ(op, "dtype", [getattr(part, "dtype", type(part)) for part in parts])
     result = new_tensor(device, parts, varying)
     if device.gpus and any(type(part) is GpuScalar for part in parts):

@@ -77,7 +77,9 @@ class Seat(Components, Layer):
 
 def run(device: Components, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     if SEAT.get() is not None:
-        raise RuntimeError("device.run can't be called inside device.run. Call the function itself.")
+        raise RuntimeError(
+            "device.run can't be called inside device.run. Call the function itself."
+        )
     group, office = device.team.group, device.team.group.office
     group.require_usable()
     leaves, structure = nests.flatten((args, kwargs))

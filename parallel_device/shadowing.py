@@ -3,7 +3,9 @@
 import importlib.util
 
 _found = importlib.util.find_spec("collectives")
-if _found and not (_found.submodule_search_locations and importlib.util.find_spec("collectives.job")):
+if _found and not (
+    _found.submodule_search_locations and importlib.util.find_spec("collectives.job")
+):
     raise ImportError(
         f"{_found.origin or 'A folder named collectives'} shadows the `collectives` package that "
         "parallel-device needs. Rename it."

@@ -63,14 +63,20 @@ class Tape:
             self._watched.setdefault(id(tensor), (tensor, node))
 
     def _node(self, tensor: ParallelTensor) -> Node | None:
-        return self._watched[id(tensor)][1] if id(tensor) in self._watched else self._recorder.mark_of(tensor)
+        return (
+            self._watched[id(tensor)][1]
+            if id(tensor) in self._watched
+            else self._recorder.mark_of(tensor)
+        )
 
     def gradient(self, target: Any, sources: Any) -> Any:
         """The gradient of the sum of `target` by each of `sources`; None for an unconnected one.
 
         A replicated target gives the serial program's gradient; a varying one, each device's share.
         """
-        targets = [(y, self._recorder.mark_of(y), None) for y in _require_tensors(target, "gradient")[0]]
+        targets = [
+            (y, self._recorder.mark_of(y), None) for y in _require_tensors(target, "gradient")[0]
+        ]
         leaves, structure = _require_tensors(sources, "gradient")
         for y, _, _ in targets:
             _require_real(y, "The target")
@@ -91,7 +97,12 @@ class _Recording:
     """A call of `f` under a new tape."""
 
     def __init__(
-        self, f: Callable[..., Any], args: Args, kwargs: Kwargs, chosen: Sequence[int], has_aux: bool
+        self,
+        f: Callable[..., Any],
+        args: Args,
+        kwargs: Kwargs,
+        chosen: Sequence[int],
+        has_aux: bool,
     ) -> None:
         leaves, self.inputs = nests.flatten(tuple(args[i] for i in chosen))
         self.lift = lift = Lift(leaves + nests.flatten((args, kwargs))[0])
@@ -111,7 +122,9 @@ class _Recording:
                 self.targets = [(y, recorder.mark_of(y, LAYERS.get()[:-1])) for y in outputs]
 
     def pull(self, cotangents: Sequence[Any], last: bool) -> Any:
-        targets = [(y, node, g) for (y, node), g in zip(self.targets, cotangents) if is_real(y.dtype)]
+        targets = [
+            (y, node, g) for (y, node), g in zip(self.targets, cotangents) if is_real(y.dtype)
+        ]
         varying = not all(y.replicated for y, _, _ in targets)
         with self.lift.entered():
             found = gradients(targets, self.sources, last)
@@ -193,7 +206,9 @@ def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], Any]
                     "one varies. Combine it with par.all_reduce first."
                 )
             with lift.entered():
-                cotangents.append(_direction(lift, value, y, "cotangent") if is_real(y.dtype) else None)
+                cotangents.append(
+                    _direction(lift, value, y, "cotangent") if is_real(y.dtype) else None
+                )
         return call.pull(cotangents, last=False)
 
     return lift.results(call.value), pullback

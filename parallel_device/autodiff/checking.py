@@ -36,13 +36,18 @@ def _inner(a: ParallelTensor, b: ParallelTensor) -> ParallelTensor:
     return product if product.replicated else all_reduce(product)
 
 
-def _check(f: Callable[..., Any], xs: list[ParallelTensor], order: int, lift: Lift, depth: int) -> None:
+def _check(
+    f: Callable[..., Any], xs: list[ParallelTensor], order: int, lift: Lift, depth: int
+) -> None:
     def scalar(*inputs: Any) -> Any:
         ys = [y for y in map(lift.tensor, nests.flatten(f(*inputs))[0]) if is_real(y.dtype)]
         return sum(_inner(y, _like(y, 1000 * depth + i)) for i, y in enumerate(ys))
 
     everything = tuple(range(len(xs)))
-    value, grads = float(scalar(*(x.copy() for x in xs))), grad(scalar, everything)(*(x.copy() for x in xs))
+    value, grads = (
+        float(scalar(*(x.copy() for x in xs))),
+        grad(scalar, everything)(*(x.copy() for x in xs)),
+    )
     for index, x in enumerate(xs):
         direction = _like(x, 1000 * depth + 500 + index)
 
@@ -76,7 +81,11 @@ def check_gradients(f: Callable[..., Any], args: Sequence[Any], order: int = 1) 
         raise TypeError("Pass the arguments as a tuple, and an order of 1 or more.")
     leaves, structure = nests.flatten(tuple(args))
     lift = Lift(leaves)
-    chosen = [i for i, x in enumerate(leaves) if is_real((x if nests.is_array(x) else np.asarray(x)).dtype)]
+    chosen = [
+        i
+        for i, x in enumerate(leaves)
+        if is_real((x if nests.is_array(x) else np.asarray(x)).dtype)
+    ]
     if not chosen:
         raise TypeError("check_gradients needs a floating-point argument to differentiate by.")
 

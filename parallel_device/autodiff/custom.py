@@ -44,7 +44,9 @@ def _call_backward(call: Custom, backward: Callable[..., Any], cotangents: list[
     wrapped = count > 1 or (
         isinstance(returned, tuple | list) and len(returned) == 1 and call.inputs.paths == ("[0]",)
     )
-    per_argument = tuple(returned) if wrapped and isinstance(returned, tuple | list) else (returned,)
+    per_argument = (
+        tuple(returned) if wrapped and isinstance(returned, tuple | list) else (returned,)
+    )
     if len(per_argument) != count:
         raise ValueError(
             f"A custom backward must return a gradient (or None) for each of the function's "

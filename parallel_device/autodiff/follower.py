@@ -31,7 +31,9 @@ from parallel_device.ops import GETITEM, SETITEM, Op
 from parallel_device.tensor import Memory, ParallelTensor, memory_of, substitute, tensors_in
 
 Marks = dict[int, Any]  # by the id of each followed argument
-Edge = tuple[Pullback, Any]  # and the argument's mark, or for a list its items' (None if unfollowed)
+Edge = tuple[
+    Pullback, Any
+]  # and the argument's mark, or for a list its items' (None if unfollowed)
 
 
 def is_real(dtype: np.dtype) -> bool:
@@ -66,7 +68,13 @@ class Follower(Layer):
         self._tainted: set[Memory | None] = set()  # followed values were written there
 
     def link(
-        self, below: Stack, op: Op, rule: Rule, call: tuple[Args, Kwargs], edges: list[Edge], out: Any
+        self,
+        below: Stack,
+        op: Op,
+        rule: Rule,
+        call: tuple[Args, Kwargs],
+        edges: list[Edge],
+        out: Any,
     ) -> Sequence[Any]:
         """The marks of the tensors in `out`, in order."""
         raise NotImplementedError
@@ -128,7 +136,14 @@ class Follower(Layer):
         return result
 
     def _derive(
-        self, below: Stack, op: Op, rule: Rule | None, args: Args, kwargs: Kwargs, marks: Marks, out: Any
+        self,
+        below: Stack,
+        op: Op,
+        rule: Rule | None,
+        args: Args,
+        kwargs: Kwargs,
+        marks: Marks,
+        out: Any,
     ) -> None:
         outputs = [out] if type(out) is ParallelTensor else tensors_in(out)
         kinds = [output.dtype for output in outputs]
@@ -186,7 +201,9 @@ class Follower(Layer):
         targets: list[Any],
     ) -> Any:
         target = targets[0]
-        if not marks or not any(type(t) is ParallelTensor and t.dtype.kind not in "biu" for t in targets):
+        if not marks or not any(
+            type(t) is ParallelTensor and t.dtype.kind not in "biu" for t in targets
+        ):
             result = descend(below, device, op, args, kwargs)  # into a host array, this raises
             for each in targets:
                 self._count_write(each, False)
@@ -216,7 +233,9 @@ class Follower(Layer):
         self._derive(below, op, rule, args, kwargs, marks, target)
         for parent, index, mark in parents:
             marks = {id(parent): mark, id(target): self.mark_of(target, below)}
-            self._derive(below, SETITEM, RULES[SETITEM.key], (parent, index, target), {}, marks, parent)
+            self._derive(
+                below, SETITEM, RULES[SETITEM.key], (parent, index, target), {}, marks, parent
+            )
             target = parent
 
 

@@ -17,10 +17,18 @@ class Forward(Follower):
     noun = "a jvp"
 
     def link(
-        self, below: Stack, op: Op, rule: Rule, call: tuple[Args, Kwargs], edges: list[Edge], out: Any
+        self,
+        below: Stack,
+        op: Op,
+        rule: Rule,
+        call: tuple[Args, Kwargs],
+        edges: list[Edge],
+        out: Any,
     ) -> list[Any]:
         if op.name == "custom_gradient":
-            raise GradientError("A custom_gradient is for reverse mode only. Use par.vjp or par.grad.")
+            raise GradientError(
+                "A custom_gradient is for reverse mode only. Use par.vjp or par.grad."
+            )
         outputs = tensors_in(out)
         with setting(LAYERS, below):
             if rule.linear:
@@ -39,7 +47,8 @@ class Forward(Follower):
 def _mapped(op: Op, args: Args, kwargs: Kwargs, tangent: Any, like: ParallelTensor) -> list[Any]:
     if type(tangent) is list:
         tangent = [
-            zeros_like(on_device(like._device, x)) if t is None else t for x, t in zip(args[0], tangent)
+            zeros_like(on_device(like._device, x)) if t is None else t
+            for x, t in zip(args[0], tangent)
         ]
     return tensors_in(apply(op, (tangent, *args[1:]), kwargs))
 
@@ -49,7 +58,9 @@ def _transposed(edges: list[Edge], outputs: list[ParallelTensor], several: bool)
     recorder, probes = Recorder(), [zeros_like(output) for output in outputs]
     nodes, seeds = [recorder.source(probe) for probe in probes], []
     with setting(LAYERS, (*LAYERS.get(), recorder)):
-        pulled = [function(probes if several else probes[0], *saved) for (function, *saved), _ in edges]
+        pulled = [
+            function(probes if several else probes[0], *saved) for (function, *saved), _ in edges
+        ]
     for g, (_, tangent) in zip(pulled, edges):
         if g is not None and (node := recorder.mark_of(g)):
             seeds.append((node, apply(spread, (tangent, shapes_of(g)))))

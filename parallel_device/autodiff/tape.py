@@ -42,7 +42,13 @@ class Recorder(Follower):
         return node
 
     def link(
-        self, below: Stack, op: Op, rule: Rule, call: tuple[Args, Kwargs], edges: list[Edge], out: Any
+        self,
+        below: Stack,
+        op: Op,
+        rule: Rule,
+        call: tuple[Args, Kwargs],
+        edges: list[Edge],
+        out: Any,
     ) -> list[Node]:
         several = type(out) is not ParallelTensor
         step = Step(op.name, edges, tensors_in(out) if several else (out,))
@@ -76,7 +82,9 @@ def fit(g: ParallelTensor, form: tuple[Each, np.dtype]) -> ParallelTensor:
     return g if g.dtype == dtype else g.astype(dtype)
 
 
-def backward(seeds: Sequence[tuple[Node, Any]], wanted: Sequence[Node | None], last: bool) -> list[Any]:
+def backward(
+    seeds: Sequence[tuple[Node, Any]], wanted: Sequence[Node | None], last: bool
+) -> list[Any]:
     """The cotangents of `wanted`, None for those that the seeds don't reach. Steps are taken in
     reverse order, the same on every rank. If this is the `last` pass, each is freed when done."""
     pending: dict[Step, list[Any]] = {}

@@ -13,7 +13,9 @@ class _ArrayType(type):
     def __instancecheck__(cls, value: Any) -> bool:
         if cls is not ndarray:
             return super().__instancecheck__(value)
-        return not is_scalar(value) if type(value) is ParallelTensor else isinstance(value, np.ndarray)
+        return (
+            not is_scalar(value) if type(value) is ParallelTensor else isinstance(value, np.ndarray)
+        )
 
     def __subclasscheck__(cls, kind: type) -> bool:
         if cls is not ndarray:

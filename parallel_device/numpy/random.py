@@ -27,7 +27,14 @@ def _global_function(name: str) -> _Any:
         device = _device(args, kwargs)
         if name in ("seed", "set_state"):
             if name == "seed" and device and next(iter((*args, *kwargs.values())), None) is None:
-                args, kwargs = (int(_generators.shared(device, _np.random.default_rng, None).integers(2**32)),), {}
+                args, kwargs = (
+                    (
+                        int(
+                            _generators.shared(device, _np.random.default_rng, None).integers(2**32)
+                        ),
+                    ),
+                    {},
+                )
             original(*args, **kwargs)
             for stream in list(_generators.GlobalStream.alive):
                 stream.follow_host()

@@ -39,7 +39,9 @@ def _on_gpu(op: Op, place: Place, /, *args: Any, **kwargs: Any) -> Any:
     return _unwrapped(gpu.compute(op, place, args, kwargs))
 
 
-def _under(errors: dict[str, Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _under(
+    errors: dict[str, Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     with np.errstate(**errors):
         return function(*args, **kwargs)
 
@@ -129,7 +131,11 @@ class Source:
         target = f"{self._pattern(step, step.result)} = " if step.gives else ""
         if op.joint:
             call = f"yield {self._name(op.function, op.name)}, ({arguments}{',' * bool(arguments)})"
-            return f"{target}{self._name(_unwrapped, 'arrays')}(({call}))" if self._place.gpu else target + call
+            return (
+                f"{target}{self._name(_unwrapped, 'arrays')}(({call}))"
+                if self._place.gpu
+                else target + call
+            )
         function = op.function
         if self._place.gpu:
             function = partial(_on_gpu, op, self._place)

@@ -69,7 +69,9 @@ class Function:
         lift = Lift(leaves)
         for index, leaf in enumerate(leaves):
             if type(leaf) is not ParallelTensor or lift.plain:
-                if not isinstance(leaf, np.ndarray | np.number | ParallelTensor) and not on_gpu(leaf):
+                if not isinstance(leaf, np.ndarray | np.number | ParallelTensor) and not on_gpu(
+                    leaf
+                ):
                     key.append(_static_key(leaf))
                     continue
                 hosts[index], leaves[index] = leaf, (leaf := lift.tensor(leaf))
@@ -123,7 +125,9 @@ class Function:
             del self._programs[next(iter(self._programs))]
         self._retraces += 1
         if tracer.obstacle:
-            self._warn_once("eager", f"{tracer.obstacle}, so it can't be replayed, and stays eager.")
+            self._warn_once(
+                "eager", f"{tracer.obstacle}, so it can't be replayed, and stays eager."
+            )
         elif self._retraces >= RETRACES_TO_WARN:
             self._warn_once(
                 "retrace",

@@ -41,15 +41,21 @@ class Program:
         self._steps = needed(tracer.steps, list(tensors))
         used = {value for step in self._steps for value in step.reads} | set(tensors)
         self._captured = [item for value, item in tracer.captured if value in used]
-        self._inputs = [value for value, _, _ in inputs] + [v for v, _ in tracer.captured if v in used]
+        self._inputs = [value for value, _, _ in inputs] + [
+            v for v, _ in tracer.captured if v in used
+        ]
         self._outputs = [value for value in tensors if value not in self._inputs]
         self.differentiable = not tracer.has_custom_gradient
         # A replay holds as long as these are as they were when the recording began.
         self._states = [
-            (item, tracer.states[value]) for value, item in tracer.captured if value in used and not value.constant
+            (item, tracer.states[value])
+            for value, item in tracer.captured
+            if value in used and not value.constant
         ]
         everything = [tensor for _, tensor, _ in inputs] + self._captured
-        before = [version for _, _, version in inputs] + [tracer.versions[v] for v in self._inputs[len(inputs) :]]
+        before = [version for _, _, version in inputs] + [
+            tracer.versions[v] for v in self._inputs[len(inputs) :]
+        ]
         self._writes = [
             (position, not item.replicated)
             for position, (item, version) in enumerate(zip(everything, before))
@@ -63,11 +69,14 @@ class Program:
         order = {value: i for i, value in enumerate(self._inputs + self._outputs)}
         self._slots = [order[leaf] if type(leaf) is Value else -1 for leaf in self._leaves]
         self._threaded = any(
-            sum(np.prod(shape) for value in step.reads for shape, _ in value.forms[:1]) >= step.op.threaded_from
+            sum(np.prod(shape) for value in step.reads for shape, _ in value.forms[:1])
+            >= step.op.threaded_from
             for step in self._steps
         )
         places = {place.index: place for place in device.places}
-        self._sources = {i: Source(self._steps, self._inputs, self._outputs, p) for i, p in places.items()}
+        self._sources = {
+            i: Source(self._steps, self._inputs, self._outputs, p) for i, p in places.items()
+        }
         compiled = {index: source.compile() for index, source in self._sources.items()}
         self._functions = [compiled[place.index] for place in device.places]
         self._has_callbacks = any(
@@ -77,7 +86,9 @@ class Program:
     def __str__(self) -> str:
         source = next(iter(self._sources.values()))
         rows = zip(source.lines[1:-1], source.user_lines[1:])
-        return "\n".join([source.lines[0], *(f"{code}  # {at}" for code, at in rows), source.lines[-1]])
+        return "\n".join(
+            [source.lines[0], *(f"{code}  # {at}" for code, at in rows), source.lines[-1]]
+        )
 
     def is_current(self) -> bool:
         return not self._states or all(state_of(item) == state for item, state in self._states)
@@ -85,7 +96,11 @@ class Program:
     def _result(self, values: Sequence[Any]) -> Any:
         return self._structure.build(
             [
-                values[slot] if slot >= 0 else leaf.copy() if isinstance(leaf, np.ndarray | list) else leaf
+                values[slot]
+                if slot >= 0
+                else leaf.copy()
+                if isinstance(leaf, np.ndarray | list)
+                else leaf
                 for slot, leaf in zip(self._slots, self._leaves)
             ]
         )

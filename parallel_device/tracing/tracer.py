@@ -13,7 +13,15 @@ from parallel_device import ops
 from parallel_device.context import Args, Kwargs, Layer, Stack
 from parallel_device.dispatch import descend
 from parallel_device.ops import Op, primitive
-from parallel_device.tensor import WEAK, Each, ParallelTensor, find, is_scalar, substitute, version_of
+from parallel_device.tensor import (
+    WEAK,
+    Each,
+    ParallelTensor,
+    find,
+    is_scalar,
+    substitute,
+    version_of,
+)
 
 
 @dataclass(eq=False)
@@ -87,7 +95,10 @@ class Tracer(Layer):
         if all(type(part) is np.ndarray for part in item._parts):
             value.forms = [(part.shape, part.dtype) for part in item._parts]
         # Weakly, so that tracing takes no more memory than running.
-        self._values[id(item)] = (value, weakref.ref(item, partial(_forget, self._values, id(item))))
+        self._values[id(item)] = (
+            value,
+            weakref.ref(item, partial(_forget, self._values, id(item))),
+        )
         return value
 
     def value_of(self, item: Any) -> Value:
@@ -126,7 +137,9 @@ class Tracer(Layer):
     def measured(self, tensor: ParallelTensor, shapes: Each) -> None:
         if id(tensor) in self._values and (source := self.value_of(tensor)).dynamic:
             value = self.define(shapes, dynamic=True)
-            self.steps.append(Step(shape_of, (source,), {}, value, [source], [value], [], user_line()))
+            self.steps.append(
+                Step(shape_of, (source,), {}, value, [source], [value], [], user_line())
+            )
 
     def handle(self, below: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self.obstacle:
@@ -176,11 +189,14 @@ class Tracer(Layer):
             return name == "where" and len(args) == 1
         makes = name in ops.MAKERS or name in ("tri", "indices", "tril_indices", "triu_indices")
         others = find((args if makes or not op.method and op.on_host else args[1:], kwargs), [])
-        steering = [t for t in others if type(t) is ParallelTensor and not self.value_of(t).constant]
+        steering = [
+            t for t in others if type(t) is ParallelTensor and not self.value_of(t).constant
+        ]
         if name == "getitem":
             items = args[1] if isinstance(args[1], tuple) else (args[1],)
             sliced = any(find(item, []) for item in items if type(item) is slice)
             return any(sliced or t.dtype.kind == "b" for t in steering)
         return any(
-            makes or t.dtype.kind in "biu" and (not t.ndim or name in ops.COUNT_SHAPED) for t in steering
+            makes or t.dtype.kind in "biu" and (not t.ndim or name in ops.COUNT_SHAPED)
+            for t in steering
         )

@@ -128,7 +128,9 @@ def _permute_back(g: Any, pairs: Any, shapes: Any) -> Any:
     total = full(g._device, shapes, 0, g.dtype)
     for turn in turns:
         inverse = [(dest, source) for source, dest in turn.items()]
-        total = total + _keep(move(g._device, g, "permute", note=BACKWARD, pairs=inverse), list(turn), shapes)
+        total = total + _keep(
+            move(g._device, g, "permute", note=BACKWARD, pairs=inverse), list(turn), shapes
+        )
     return total
 
 

@@ -103,7 +103,9 @@ def _without_repeats(spec: Any, *operands: Any, **options: Any) -> Any:
 
 
 @rule("einsum")
-def _einsum(out: Any, spec: str, *operands: Any, optimize: Any = False, dtype: Any = None) -> Pullbacks:
+def _einsum(
+    out: Any, spec: str, *operands: Any, optimize: Any = False, dtype: Any = None
+) -> Pullbacks:
     arrays = [operand(x) for x in operands]
     terms, output = _subscripts(spec, [np.ndim(x) for x in arrays])
     if len(set(terms[0])) < len(terms[0]):

@@ -244,7 +244,9 @@ def origins(
         values = np.arange(1, count + 1) if position == traced else np.zeros(count, np.intp)
         stand_ins[position] = values.reshape(args[position])
     results = function(*stand_ins, **kwargs)
-    return [np.asarray(r - 1) for r in (results if isinstance(results, list | tuple) else [results])]
+    return [
+        np.asarray(r - 1) for r in (results if isinstance(results, list | tuple) else [results])
+    ]
 
 
 def _with_spare(shape: Shape) -> Shape:
@@ -275,7 +277,9 @@ def _moving_rule(function: Any, data: tuple[int, ...]) -> Rule:
 
 
 MOVERS = {
-    (0,): "tile repeat roll rollaxis flip fliplr flipud rot90 diag diagflat diagonal tril triu take "
+    (
+        0,
+    ): "tile repeat roll rollaxis flip fliplr flipud rot90 diag diagflat diagonal tril triu take "
     "take_along_axis compress delete resize split array_split hsplit vsplit dsplit unstack "
     "linalg.diagonal",
     (0, 2): "insert",

@@ -38,14 +38,24 @@ def _mean_back(g: Any, shapes: Any, axes: Axes, keepdims: bool) -> Any:
 
 @rule("sum", linear=True)
 def _sum(
-    result: Any, a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    result: Any,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
 ) -> Pullbacks:
     return [(_sum_back, shapes_of(a), axes_of(a, axis), keepdims)]
 
 
 @rule("mean", linear=True)
 def _mean(
-    result: Any, a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    result: Any,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
 ) -> Pullbacks:
     return [(_mean_back, shapes_of(a), axes_of(a, axis), keepdims)]
 
@@ -77,7 +87,12 @@ def _prod_back(g: Any, x: Any, axes: Axes, keepdims: bool) -> Any:
 
 @rule("prod")
 def _prod(
-    result: Any, a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    result: Any,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
 ) -> Pullbacks:
     return [(_prod_back, a, axes_of(a, axis), keepdims)]
 

@@ -1,0 +1,1 @@
+"""Checkpoints, sharded reads and prefetch. docs/storage.md describes the checkpoint format."""

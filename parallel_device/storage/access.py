@@ -1,0 +1,130 @@
+"""Reaching files through fsspec, and failing on all processes when one fails."""
+
+import builtins
+import os
+from collections.abc import Callable
+from typing import IO, Any, TypeVar
+
+from collectives import PeerError
+from collectives.errors import name_ranks
+from parallel_device.communication import share
+from parallel_device.components import Components
+
+T = TypeVar("T")
+
+BLOCK_BYTES = 1 << 20
+NOT_SHARED = "The processes must share a file system: use a network folder or an object store."
+
+
+class Location:
+    """A file or folder on any of fsspec's file systems."""
+
+    def __init__(self, url: Any) -> None:
+        import fsspec
+        from fsspec.implementations.local import LocalFileSystem
+
+        if not isinstance(url, str | bytes | os.PathLike):
+            raise TypeError(f"Expected a path or URL, not {type(url).__name__}.")
+        self.url = text = os.fsdecode(url)
+        if not text:
+            raise ValueError("The path is empty. Give a folder or file name.")
+        scheme, separator, rest = text.partition("://")
+        if not separator:  # a plain path may hold `::` and other marks that fsspec would read
+            self.fs, self.path = LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+        else:
+            try:
+                self.fs, self.path = fsspec.core.url_to_fs(f"{scheme.lower()}://{rest}")
+            except ImportError as error:
+                raise ImportError(f"{scheme}:// URLs need another package. {error}") from None
+            except ValueError as error:
+                raise ValueError(
+                    f"{text} can't be opened ({error}). Install the fsspec package that provides "
+                    f"{scheme}://, such as s3fs for s3://, gcsfs for gs:// or adlfs for az://."
+                ) from None
+        self.local = isinstance(self.fs, LocalFileSystem)
+        self.path = self.path.rstrip("/") or "/"
+        self.fs.invalidate_cache()  # other processes write here too
+
+    def inside(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def shown(self, name: str) -> str:
+        return f"{self.url.rstrip('/')}/{name}"
+
+    def reader(self, path: str) -> IO[bytes]:
+        if self.local:
+            return open(path, "rb", buffering=0)
+        options = {"cache_type": "blockcache", "cache_options": {"maxblocks": 2}}
+        return self.fs.open(path, "rb", block_size=4 * BLOCK_BYTES, **options)
+
+    def write(self, name: str, fill: Callable[[IO[bytes]], T]) -> T:
+        """Make a new file, and return once it is on the disk."""
+        with (
+            open(self.inside(name), "xb")
+            if self.local
+            else self.fs.open(self.inside(name), "wb") as file
+        ):
+            result = fill(file)
+            if self.local:
+                file.flush()
+                os.fsync(file.fileno())
+        return result
+
+    def flush_folder(self) -> None:
+        if self.local:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def replace(self, source: str, target: str) -> None:
+        if self.local:
+            os.replace(self.inside(source), self.inside(target))
+        else:  # an object store has no rename, but makes a copy appear whole
+            self.fs.cp_file(self.inside(source), self.inside(target))
+
+    def names(self) -> dict[str, int]:
+        """The files in the folder, with their sizes."""
+        self.fs.invalidate_cache()
+        try:
+            entries = self.fs.ls(self.path, detail=True)
+        except FileNotFoundError:
+            return {}
+        return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
+
+
+def fill(file: IO[bytes], target: Any, seen: Callable[[Any], None] | None = None) -> None:
+    """Read exactly into an array of bytes, a block at a time. Raises EOFError."""
+    view = memoryview(target)
+    while view:
+        if not (count := file.readinto(view[:BLOCK_BYTES])):  # type: ignore[attr-defined]
+            raise EOFError("it ends too early")
+        if seen:
+            seen(view[:count])
+        view = view[count:]
+
+
+def together(device: Components, name: str, step: Callable[[], Any], note: str = "") -> list[Any]:
+    """Run a step in every process, and return what each gave. If it raises in one, it raises in
+    all: the same built-in class, with the rank."""
+    failure = None
+    try:
+        report: list[Any] = [step(), None]
+    except Exception as error:
+        kind = next(c.__name__ for c in type(error).__mro__ if c.__module__ == "builtins")
+        failure, report = error, [None, [kind, str(error)]]
+    reports = [r for r in share(device, name, [report] + [None] * (device.count - 1), note) if r]
+    failed = {process: problem for process, (_, problem) in enumerate(reports) if problem}
+    if not failed:
+        return [value for value, _ in reports]
+    process, (kind, text) = next(iter(failed.items()))
+    if kind == "FileNotFoundError" and len(failed) < len(reports) and name != "device.load's data":
+        raise FileNotFoundError(f"{text} That is so on {name_ranks(failed)} only. {NOT_SHARED}")
+    if failure is not None:
+        raise failure
+    chosen = getattr(builtins, kind, None)
+    same = chosen in (ValueError, TypeError, ImportError) or (
+        isinstance(chosen, type) and issubclass(chosen, OSError)
+    )
+    raise (chosen if same and chosen else PeerError)(f"{name} failed on rank {process}: {text}")

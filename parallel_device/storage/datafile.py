@@ -1,0 +1,122 @@
+"""A checkpoint's data file: an uncompressed .npz, written and read in one pass, without copies.
+
+Two kinds of CRC-32 cover every byte: the zip format's own for each member, and one for the framing
+around the members. The manifest keeps both, with each member's place, so no zip is ever parsed.
+"""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from collectives import dtypes
+from collectives.places import to_host
+from parallel_device.storage import npy
+from parallel_device.storage.access import BLOCK_BYTES, Location, fill
+
+
+class _Tally(io.RawIOBase):
+    """Counts what zipfile writes. It can't seek, so nothing is written twice."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.position = self.framing = 0
+        self.in_member = False
+
+    def write(self, data: Any) -> int:
+        self._file.write(data)
+        self.position += (count := memoryview(data).nbytes)
+        if not self.in_member:
+            self.framing = zlib.crc32(data, self.framing)
+        return count
+
+    def tell(self) -> int:
+        return self.position
+
+
+def _write_array(member: IO[bytes], array: np.ndarray) -> None:
+    if array.dtype.name == "bfloat16":
+        array = array.view(np.uint16)
+    header = npy_format.header_data_from_array_1_0(array)
+    text = repr(header).encode()
+    version = 1 if len(text) < 60000 and text.isascii() else 3
+    width = 2 if version == 1 else 4
+    text += b" " * (-(len(text) + 9 + width) % 64) + b"\n"
+    member.write(npy.MAGIC + bytes([version, 0]) + len(text).to_bytes(width, "little") + text)
+    ordered = array.T if header["fortran_order"] else array
+    flat = ordered.reshape(-1) if ordered.flags.c_contiguous else ordered.flat
+    step = max(BLOCK_BYTES // max(array.itemsize, 1), 1)
+    for start in range(0, array.size if array.itemsize else 0, step):
+        member.write(dtypes.as_bytes(flat[start : start + step]).data)
+
+
+def write(file: IO[bytes], arrays: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns the file's entry for the manifest."""
+    tally, members = _Tally(file), {}
+    with zipfile.ZipFile(tally, "w") as archive:  # type: ignore[call-overload]
+        for name, value in arrays:
+            array, info = np.asarray(to_host(value)), zipfile.ZipInfo(f"{name}.npy")
+            with archive.open(info, "w", force_zip64=True) as member:
+                start, tally.in_member = tally.position, True
+                _write_array(member, array)
+                tally.in_member = False
+            place = {"offset": start, "size": info.file_size, "crc32": info.CRC}
+            members[name] = {**place, "shape": list(array.shape)}
+    return {"size": tally.position, "framing_crc32": tally.framing, "members": members}
+
+
+class _Checksum:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.value = file, 0
+
+    def add(self, data: Any) -> None:
+        self.value = zlib.crc32(data, self.value)
+
+    def read(self, count: int) -> bytes:
+        data = bytearray(count)
+        fill(self._file, data, self.add)
+        return bytes(data)
+
+
+def _read_member(file: IO[bytes], name: str, entry: dict[str, Any]) -> np.ndarray:
+    checksum = _Checksum(file)
+    header = npy.read_header(checksum.read, entry["size"])
+    if list(header.shape) != entry["shape"] or header.size + header.nbytes != entry["size"]:
+        raise ValueError(f"{name} has another shape than the manifest says")
+    array = np.empty(header.shape, header.dtype, "F" if header.fortran else "C")
+    if array.nbytes:
+        fill(file, dtypes.as_bytes(array.T if header.fortran else array), checksum.add)
+    if checksum.value != entry["crc32"]:
+        raise ValueError(f"the checksum of {name} is wrong")
+    return array
+
+
+def read(folder: Location, name: str, entry: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+    """Each member in turn. The file is known to be whole only once this has ended."""
+    try:
+        if (size := folder.fs.size(folder.inside(name))) != entry["size"]:
+            raise ValueError(f"it has {size} bytes, and should have {entry['size']}")
+        with folder.reader(folder.inside(name)) as file:
+            framing, position = _Checksum(file), 0
+            for key, member in sorted(entry["members"].items(), key=lambda item: item[1]["offset"]):
+                if not position <= member["offset"] <= size - member["size"]:
+                    raise ValueError(f"{key} lies outside it")
+                framing.read(member["offset"] - position)
+                yield key, _read_member(file, key, member)
+                position = member["offset"] + member["size"]
+            framing.read(size - position)
+        if framing.value != entry["framing_crc32"]:
+            raise ValueError("the checksum of its zip directory is wrong")
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"The checkpoint's file {folder.shown(name)} is missing. Restore it from a copy, and "
+            "check that all processes share the folder."
+        ) from None
+    except (ValueError, EOFError) as error:
+        raise ValueError(
+            f"The checkpoint's file {folder.shown(name)} is damaged: {error}. Restore it from a copy."
+        ) from None

@@ -1,0 +1,106 @@
+"""A checkpoint's manifest."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from parallel_device.storage.access import Location
+
+NAME = "manifest.json"
+FORMAT = "parallel-device checkpoint"
+VERSION = 1
+LARGEST = 1 << 30
+
+DATA_FILE = re.compile(r"data-[0-9a-f]{16}-(shared|\d+)\.npz")
+DRAFT = re.compile(r"manifest-[0-9a-f]{16}\.tmp")
+
+
+def _digest(manifest: dict[str, Any]) -> str:
+    content = {key: value for key, value in manifest.items() if key != "sha256"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def encode(tree: Any, shared: Any, devices: list[Any]) -> bytes:
+    """`shared` and each of `devices` is a data file's entry, with its name."""
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "tree": tree,
+        "shared": shared,
+        "devices": devices,
+    }
+    return json.dumps({**manifest, "sha256": _digest(manifest)}).encode()
+
+
+def _require_counts(*values: Any) -> None:
+    if not all(type(value) is int and 0 <= value < 1 << 63 for value in values):
+        raise ValueError(f"{values} should be whole numbers")
+
+
+def _check_entry(entry: Any) -> None:
+    if entry["name"] is not None and not DATA_FILE.fullmatch(entry["name"]):
+        raise ValueError(f"it points at {entry['name']!r}, which is no data file inside its folder")
+    _require_counts(entry["size"], entry["framing_crc32"])
+    for member in entry["members"].values():
+        _require_counts(member["offset"], member["size"], member["crc32"], *member["shape"])
+
+
+def damaged(folder: Location, error: BaseException) -> ValueError:
+    detail = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
+    return ValueError(
+        f"{folder.shown(NAME)} is malformed or damaged ({detail}). Restore it from a copy."
+    )
+
+
+MALFORMED = (
+    ValueError,
+    KeyError,
+    TypeError,
+    AttributeError,
+    IndexError,
+    OverflowError,
+    RecursionError,
+)
+
+
+def read(folder: Location) -> dict[str, Any]:
+    try:
+        if folder.fs.size(folder.inside(NAME)) > LARGEST:
+            raise damaged(folder, ValueError("it is larger than 1 GiB"))
+        data = folder.fs.cat_file(folder.inside(NAME))
+    except (FileNotFoundError, NotADirectoryError):
+        raise FileNotFoundError(
+            f"There is no checkpoint at {folder.url}: {folder.shown(NAME)} is missing. Pass the "
+            "folder that was given to par.save."
+        ) from None
+    try:
+        manifest = json.loads(data)
+        if manifest["format"] != FORMAT:
+            raise ValueError("it is another program's")
+        _require_counts(version := manifest["version"])
+        if version <= VERSION:
+            for entry in (manifest["shared"], *manifest["devices"]):
+                _check_entry(entry)
+            if manifest["sha256"] != _digest(manifest) or not manifest["devices"] or not version:
+                raise ValueError("its checksum is wrong")
+            return manifest
+    except MALFORMED as error:
+        raise damaged(folder, error) from None
+    raise ValueError(
+        f"{folder.shown(NAME)} has format version {version}, which is newer than the {VERSION} that "
+        "this release reads. Upgrade parallel-device."
+    )
+
+
+def require_replaceable(folder: Location) -> None:
+    """Refuse to write over a manifest.json that isn't a checkpoint's, whole or damaged."""
+    names = folder.names()
+    if NAME not in names:
+        return
+    with folder.reader(folder.inside(NAME)) as file:
+        ours = FORMAT.encode() in file.read(1 << 20)
+    if not ours and not any(DATA_FILE.fullmatch(name) for name in names):
+        raise FileExistsError(
+            f"{folder.shown(NAME)} exists and isn't a checkpoint's. Save to another folder."
+        )

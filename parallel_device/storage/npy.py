@@ -1,0 +1,50 @@
+"""The header of a .npy file, read without trusting it."""
+
+import ast
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+MAGIC = b"\x93NUMPY"
+LONGEST_HEADER = 1 << 20
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fortran: bool
+    size: int  # of the header itself
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def read_header(read: Callable[[int], bytes], available: int) -> Header:
+    """Raises ValueError, also if the data would need more than the `available` bytes."""
+    start = read(8)
+    if start[:6] != MAGIC or len(start) < 8 or start[6] not in (1, 2, 3):
+        raise ValueError("it has no .npy header of version 1, 2 or 3")
+    width = 2 if start[6] == 1 else 4
+    length = int.from_bytes(read(width), "little")
+    if length > min(LONGEST_HEADER, available):
+        raise ValueError(f"its header claims to be {length} bytes long")
+    try:
+        fields = ast.literal_eval(read(length).decode("utf-8" if start[6] == 3 else "latin-1"))
+        shape, dtype = tuple(fields["shape"]), npy_format.descr_to_dtype(fields["descr"])
+        if not all(type(n) is int and n >= 0 for n in shape) or len(shape) > 64:
+            raise ValueError(f"the shape is {shape}")
+        header = Header(shape, dtype, bool(fields["fortran_order"]), 8 + width + length)
+    except (SyntaxError, KeyError, TypeError, ValueError, RecursionError, MemoryError) as error:
+        raise ValueError(f"its header is malformed ({error})") from None
+    if dtype.hasobject:
+        raise ValueError("it holds pickled Python objects, which are never loaded")
+    if header.size + header.nbytes > available:
+        raise ValueError(
+            f"its header claims {header.nbytes} bytes of data, but only "
+            f"{max(available - header.size, 0)} follow, so it is truncated or damaged"
+        )
+    return header

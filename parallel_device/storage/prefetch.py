@@ -1,0 +1,47 @@
+"""`device.prefetch`: a thread loads, splits and places batches; the consumer communicates."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from queue import SimpleQueue
+from typing import Any
+
+from collectives.call import integer
+from parallel_device import placing
+from parallel_device.components import Components, entered
+
+STOP_PATIENCE = 1.0  # seconds; a loader that is stuck in its own read is left to end by itself
+
+
+def prefetch(device: Components, batches: Iterable[Any], size: int) -> Iterator[Any]:
+    if integer(size, "size") < 1:
+        raise ValueError(f"size must be at least 1, not {size}.")
+    return _batches(device, iter(batches), size)
+
+
+def _batches(device: Components, source: Iterator[Any], size: int) -> Iterator[Any]:
+    ready: SimpleQueue[Any] = SimpleQueue()
+    room, stopping = threading.Semaphore(size), threading.Event()
+    places = [place.pinned() for place in device.places]
+
+    def produce() -> None:
+        try:
+            with entered(places):
+                while room.acquire() and not stopping.is_set():
+                    ready.put(placing.split(device, next(source), 0))
+        except BaseException as error:
+            ready.put(error)
+
+    thread = threading.Thread(None, produce, "parallel-device-prefetch", daemon=True)
+    thread.start()
+    try:
+        while not isinstance(item := ready.get(), StopIteration):
+            if isinstance(item, BaseException):
+                raise item
+            room.release()
+            placing.confirm_split(device, item[1])
+            yield item[0]
+    finally:
+        stopping.set()
+        room.release()
+        if thread is not threading.current_thread():
+            thread.join(STOP_PATIENCE)

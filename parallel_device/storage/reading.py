@@ -1,0 +1,99 @@
+"""`device.read`: each device reads its own part of a .npy file."""
+
+import math
+from typing import IO, Any
+
+import numpy as np
+
+from collectives import dtypes
+from collectives.call import axis_in
+from collectives.plan import split_bounds, with_length
+from parallel_device.components import Components
+from parallel_device.storage import npy
+from parallel_device.storage.access import BLOCK_BYTES, NOT_SHARED, Location, fill, together
+from parallel_device.tensor import new_tensor
+
+WORTH_SEEKING = 4096  # a smaller gap between two of a device's ranges is read and thrown away
+
+OTHER_KINDS = {
+    b"PK": "a zip archive, such as an .npz file",
+    b"\x89HDF": "an HDF5 file",
+    b"PAR1": "a Parquet file",
+    b"\x1f\x8b": "a gzip file",
+    b"\x80": "a pickle",
+}
+
+
+def _kind(start: bytes) -> str:
+    for magic, kind in OTHER_KINDS.items():
+        if start.startswith(magic):
+            return kind
+    if not start:
+        return "empty"
+    return (
+        "a text file, such as CSV" if start.isascii() and b"\0" not in start else "of another kind"
+    )
+
+
+def _header(source: Location, file: IO[bytes]) -> npy.Header:
+    if not (start := file.read(64)).startswith(npy.MAGIC):
+        raise ValueError(
+            f"{source.url} is not a .npy file: it is {_kind(start)}. Load it with a library that "
+            "reads it, and pass the array to device.shard."
+        )
+    file.seek(0)
+    try:
+        return npy.read_header(file.read, source.fs.size(source.path))
+    except ValueError as error:
+        raise ValueError(f"{source.url} can't be read: {error}.") from None
+
+
+def _read_part(file: IO[bytes], header: npy.Header, axis: int, start: int, stop: int) -> np.ndarray:
+    """In the file's order the array is rows, and the part is the same stretch of each row."""
+    shape = header.shape[::-1] if header.fortran else header.shape
+    axis = len(shape) - 1 - axis if header.fortran else axis
+    part = np.empty(with_length(shape, axis, stop - start), header.dtype)
+    if part.nbytes:
+        step = math.prod(shape[axis + 1 :]) * header.dtype.itemsize
+        rows, width = dtypes.as_bytes(part).reshape(math.prod(shape[:axis]), -1), shape[axis] * step
+        if rows.shape[1] == width:
+            file.seek(header.size)
+            fill(file, rows.reshape(-1))
+        elif len(rows) == 1 or width - rows.shape[1] >= WORTH_SEEKING or width > BLOCK_BYTES:
+            for number, row in enumerate(rows):
+                file.seek(header.size + number * width + start * step)
+                fill(file, row)
+        else:
+            file.seek(header.size)
+            block = np.empty((BLOCK_BYTES // width, width), np.uint8)
+            for first in range(0, len(rows), len(block)):
+                target = rows[first : first + len(block)]
+                fill(file, block[: len(target)].reshape(-1))
+                target[...] = block[: len(target), start * step : stop * step]
+    return part.T if header.fortran else part
+
+
+def read(device: Components, url: Any, axis: int) -> Any:
+    parts = []
+
+    def read_own() -> str:
+        source = Location(url)
+        if source.fs.isdir(source.path):
+            raise IsADirectoryError(
+                f"{source.url} is a folder, not a .npy file. For a checkpoint, use device.load."
+            )
+        if not source.fs.exists(source.path):
+            raise FileNotFoundError(f"There is no file {source.url}.")
+        with source.reader(source.path) as file:
+            header = _header(source, file)
+            chosen = axis_in(axis, len(header.shape), "axis")
+            for rank, place in zip(device.local_ids, device.places):
+                bounds = split_bounds(header.shape[chosen], device.size, rank)
+                parts.append(place.put(_read_part(file, header, chosen, *bounds)))
+        return f"{header.dtype} {header.shape} on axis {chosen}"
+
+    if len(seen := set(together(device, "device.read", read_own))) > 1:
+        raise OSError(
+            f"The processes read different arrays from {url}: {sorted(seen)}. {NOT_SHARED}"
+        )
+    return new_tensor(device, parts, True)

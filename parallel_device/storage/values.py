@@ -1,0 +1,58 @@
+"""Numbers, strings and generators as JSON, exactly."""
+
+from typing import Any
+
+import numpy as np
+
+BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+
+
+def encode_plain(value: Any) -> dict[str, Any] | None:
+    """None if it is no plain value. JSON has no NaN, and its readers round long integers."""
+    if value is None or isinstance(value, bool | str):
+        return {"kind": "plain", "value": value}
+    if isinstance(value, int):
+        return {"kind": "int", "value": hex(value)}
+    if isinstance(value, float):
+        return {"kind": "float", "value": value.hex()}
+    if isinstance(value, complex):
+        return {"kind": "complex", "value": [value.real.hex(), value.imag.hex()]}
+    return None
+
+
+DECODERS = {
+    "plain": lambda value: value,
+    "int": lambda value: int(value, 16),
+    "float": float.fromhex,
+    "complex": lambda value: complex(*map(float.fromhex, value)),
+}
+
+
+def _listed(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _listed(value) for key, value in state.items()}
+    return np.asarray(state).tolist() if isinstance(state, np.ndarray | np.generic) else state
+
+
+def encode_generator(generator: Any) -> dict[str, Any]:
+    legacy = isinstance(generator, np.random.RandomState)
+    state = generator.get_state(legacy=False) if legacy else generator.bit_generator.state
+    if state["bit_generator"] not in BIT_GENERATORS:
+        raise TypeError(
+            f"Only NumPy's own bit generators can be saved, not {state['bit_generator']}."
+        )
+    seeds = None if legacy else getattr(generator.bit_generator.seed_seq, "state", None)
+    return {"legacy": legacy, "state": _listed(state), "seeds": _listed(seeds)}
+
+
+def decode_generator(saved: dict[str, Any]) -> Any:
+    name, seeds = saved["state"]["bit_generator"], saved["seeds"]
+    if name not in BIT_GENERATORS or (seeds and not 4 <= seeds["pool_size"] <= 1024):
+        raise ValueError(f"it has an unknown bit generator, {name!r}")
+    bits = getattr(np.random, name)(np.random.SeedSequence(**seeds) if seeds else 0)
+    if saved["legacy"]:
+        generator = np.random.RandomState(bits)
+        generator.set_state(saved["state"])
+        return generator
+    bits.state = saved["state"]
+    return np.random.Generator(bits)
