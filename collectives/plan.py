@@ -12,7 +12,7 @@ from collectives import dtypes
 from collectives.call import FROM_ROOT, Header
 
 Shape = tuple[int, ...]
-Index = tuple[object, ...]
+Index = tuple[Any, ...]
 
 GATHERS = ("all_gather", "gather")
 

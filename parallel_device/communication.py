@@ -58,7 +58,7 @@ def _move_rows(device: Components, rows: Sequence[Args]) -> list[Any]:
             ignored = kind == "broadcast" and rank != settings["root"] and not on_gpu(x)
             x = np.asarray(x) if ignored else as_operand(x, place)
         except (TypeError, ValueError, OverflowError) as error:
-            calls.append(bad_call(settings.get("name", kind), error))
+            calls.append(bad_call(str(settings.get("name", kind)), error))
         else:
             calls.append(make_call(kind, rank, device.size, x, place=place, **settings))
     results = device.execute(calls)

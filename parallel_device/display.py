@@ -16,7 +16,7 @@ MOST_ROWS = 8
 def _brief(part: Any) -> str:
     array = np.asarray(to_host(part))
     edge = 3 if array.ndim == 1 else 2 if array.ndim == 2 else 1
-    text = np.array2string(array, threshold=16, edgeitems=edge, separator=", ", max_line_width=9999)
+    text = np.array2string(array, threshold=10, edgeitems=edge, separator=", ", max_line_width=9999)
     text = " ".join(text.split())
     return text if len(text) <= 200 else f"{text[:196]} ..."
 

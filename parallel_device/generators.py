@@ -57,8 +57,8 @@ class Generator:
     def __init__(self, device: Components, streams: Each) -> None:
         self._device, self._streams = device, streams
 
-    @property
-    def __class__(self) -> Any:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
         return type(self._streams.values[0])  # so that isinstance(rng, np.random.Generator)
 
     def component(self, index: int) -> Any:

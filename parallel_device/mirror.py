@@ -78,8 +78,8 @@ class Ufunc:
         self._ufunc, self._op = ufunc, ops.function_op(ufunc)
         self.__doc__ = ufunc.__doc__
 
-    @property
-    def __class__(self) -> Any:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
         return np.ufunc
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -217,7 +217,7 @@ def _segments_rule(out: Any, data: Any, ids: Any, count: Any, ufunc: np.ufunc) -
 
 
 def segment_sum(data: Any, ids: Any, count: int) -> Any:
-    """For each id below `count`, the sum of this device's rows with that id; 0 if there are none."""
+    """For each id below `count`, the sum of this device's rows with that id, or 0."""
     return _call(_segments, _array(data), _array(ids), count, np.add)
 
 

@@ -38,7 +38,7 @@ def outline(nest: Any, leaf: Callable[[Any, str], Any], arrays: bool, path: str 
 def _record(fields: tuple[str, ...]) -> Any:
     if not all(field.isidentifier() and not keyword.iskeyword(field) for field in fields):
         raise ValueError(f"{fields} are not field names")
-    return namedtuple("Record", fields, rename=True)  # type: ignore[misc]
+    return namedtuple("Record", fields, rename=True)
 
 
 def restore(node: Any, leaf: Callable[[Any], Any]) -> Any:

@@ -92,8 +92,8 @@ def recv_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]:
         leaves, structure = nests.flatten(_receive(device, index, *address))
         if structures and structure.paths != structures[0].paths:
             raise VaryingError(
-                f"recv got a nest with {list(structure.paths)} on device {device.local_ids[index]}, "
-                f"where {list(structures[0].paths)} was expected. Send the same structure."
+                f"recv got a nest with {list(structure.paths)} on device "
+                f"{device.local_ids[index]}, where {list(structures[0].paths)} was expected."
             )
         structures[:] = structures or [structure]
         results.append(leaves)

@@ -131,10 +131,10 @@ class ParallelTensor:
         return (self[index] for index in range(len(self)))
 
     if TYPE_CHECKING:
-        _Binary = Callable[["ParallelTensor", Any], "ParallelTensor"]
-        _Unary = Callable[["ParallelTensor"], "ParallelTensor"]
-        _any: _Binary
-        _one: _Unary
+
+        def _any(self, other: Any) -> "ParallelTensor": ...
+        def _one(self) -> "ParallelTensor": ...
+
         __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = _any
         __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _any
         __matmul__ = __rmatmul__ = __and__ = __rand__ = __or__ = __ror__ = __xor__ = _any

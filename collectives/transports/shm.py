@@ -20,7 +20,7 @@ PULL_FROM = 1 << 20  # pieces this large are faster read straight from the peer'
 TOKEN_BYTES = 16
 
 
-def _create(size: int) -> tuple[int, str]:
+def create(size: int) -> tuple[int, str]:
     """A descriptor of reserved memory, and the path by which others can open it."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("parallel-device")
@@ -34,12 +34,12 @@ def _create(size: int) -> tuple[int, str]:
         else:
             os.write(descriptor, bytes(size))
     except OSError:
-        _remove(descriptor, path)
+        remove(descriptor, path)
         raise
     return descriptor, path
 
 
-def _remove(descriptor: int, path: str) -> None:
+def remove(descriptor: int, path: str) -> None:
     os.close(descriptor)
     if not path.startswith("/proc/"):
         os.unlink(path)
@@ -64,7 +64,7 @@ def share_memory(over: Transport, neighbours: list[int], size: int) -> tuple[mma
     created, offer, memory, problem = None, None, None, ""
     if neighbours[0] == over.rank and len(neighbours) > 1:
         try:
-            created = _create(size + TOKEN_BYTES)
+            created = create(size + TOKEN_BYTES)
             token = os.urandom(TOKEN_BYTES)
             os.pwrite(created[0], token, size)
             offer = [created[1], token.hex()]
@@ -79,7 +79,7 @@ def share_memory(over: Transport, neighbours: list[int], size: int) -> tuple[mma
         problem = next(filter(None, over.gather_json(problem)), "")
     finally:
         if created:
-            _remove(*created)
+            remove(*created)
     return (None, problem) if problem else (memory, "")
 
 

@@ -116,7 +116,7 @@ class _Recording:
                 result = f(*own, **kwargs)
                 if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                     raise TypeError("With has_aux=True, the function must return (value, aux).")
-                self.value, self.aux = result if has_aux else (result, None)
+                self.value, self.aux = tuple(result) if has_aux else (result, result)
                 leaves, self.outputs = nests.flatten(self.value)
                 outputs = [lift.tensor(y) for y in leaves]
                 self.targets = [(y, recorder.mark_of(y, LAYERS.get()[:-1])) for y in outputs]

@@ -30,7 +30,7 @@ def _like(x: ParallelTensor, seed: int) -> ParallelTensor:
     return apply(_noise, (shapes_of(x), seed, ranks), device=x._device)
 
 
-def _inner(a: ParallelTensor, b: ParallelTensor) -> ParallelTensor:
+def _inner(a: ParallelTensor, b: Any) -> ParallelTensor:
     """The inner product over all devices, in which a replicated value counts once."""
     product = (a * b).sum()
     return product if product.replicated else all_reduce(product)

@@ -52,7 +52,7 @@ def _call_backward(call: Custom, backward: Callable[..., Any], cotangents: list[
             f"A custom backward must return a gradient (or None) for each of the function's "
             f"{count} positional arguments, but it returned {len(per_argument)}."
         )
-    leaves = []
+    leaves: list[Any] = []
     for spec, given in zip(call.inputs.spec.children(), per_argument):
         leaves += [None] * spec.num_leaves if given is None else spec.flatten_up_to(given)
     return [leaves[index] for index in call.inputs.order] if call.inputs.order else leaves

@@ -24,7 +24,7 @@ def shapes_of(x: Any) -> Any:
     """A tensor's shapes as an `Each`; a host value's plain shape."""
     if type(x) is not ParallelTensor:
         return np.shape(x)
-    shapes = Each([getattr(part, "shape", ()) for part in x._parts])
+    shapes = Each([getattr(part, "shape", ()) for part in x._parts], not x.replicated)
     for layer in LAYERS.get():
         layer.measured(x, shapes)
     return shapes

@@ -117,5 +117,5 @@ def backward(
                 if node is not None and piece is not None:
                     add(node, piece)
         if last:
-            step.edges = step.saved = []
+            step.edges, step.saved = [], []
     return [found[node[0]][node[1]] if node and found[node[0]] else None for node in wanted]

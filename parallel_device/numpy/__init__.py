@@ -1,11 +1,11 @@
 """NumPy, but arrays are made on the current device. Outside any device it is plain NumPy."""
 
 import importlib as _importlib
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from parallel_device.mirror import mirror as _mirror
 
-if _TYPE_CHECKING:
+if TYPE_CHECKING:
     from numpy import *  # noqa: F403
 else:
     from parallel_device.numpy._objects import c_, mgrid, ndarray, ogrid, r_, vectorize  # noqa: F401

@@ -45,7 +45,7 @@ class vectorize(np.vectorize):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         plain = super().__call__
-        if self.pyfunc is np._NoValue:  # type: ignore[attr-defined]
+        if self.pyfunc is np._NoValue:
             return plain(*args, **kwargs)  # used as a decorator with arguments
         return call(Op("vectorize", plain, on_host=True), plain, args, kwargs)
 

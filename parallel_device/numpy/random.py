@@ -1,7 +1,7 @@
 """numpy.random. Inside a device, every device draws the same numbers; see `device.rng`."""
 
 import functools as _functools
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 from typing import Any as _Any
 
 import numpy as _np
@@ -59,7 +59,7 @@ class _RandomStateType(type):
         return isinstance(value, _np.random.RandomState)
 
 
-if _TYPE_CHECKING:
+if TYPE_CHECKING:
     from numpy.random import *  # noqa: F403
 else:
 

@@ -57,7 +57,7 @@ def _write_array(member: IO[bytes], array: np.ndarray) -> None:
 def write(file: IO[bytes], arrays: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Returns the file's entry for the manifest."""
     tally, members = _Tally(file), {}
-    with zipfile.ZipFile(tally, "w") as archive:  # type: ignore[call-overload]
+    with zipfile.ZipFile(tally, "w") as archive:
         for name, value in arrays:
             array, info = np.asarray(to_host(value)), zipfile.ZipInfo(f"{name}.npy")
             with archive.open(info, "w", force_zip64=True) as member:
@@ -118,5 +118,6 @@ def read(folder: Location, name: str, entry: dict[str, Any]) -> Iterator[tuple[s
         ) from None
     except (ValueError, EOFError) as error:
         raise ValueError(
-            f"The checkpoint's file {folder.shown(name)} is damaged: {error}. Restore it from a copy."
+            f"The checkpoint's file {folder.shown(name)} is damaged: {error}. "
+            "Restore it from a copy."
         ) from None

@@ -39,8 +39,8 @@ class Resharding:
         self._axis = axis = axis % len(shapes[0])
         if len({with_length(shape, axis, 0) for shape in shapes}) > 1:
             raise Refused(
-                f"tree{leaf['path']} has pieces of the shapes {shapes}, which can't be joined along "
-                f"axis {axis}. {sizes}. Choose another reshard_axis."
+                f"tree{leaf['path']} has pieces of the shapes {shapes}, which can't be joined "
+                f"along axis {axis}. {sizes}. Choose another reshard_axis."
             )
         self._starts = [0, *accumulate(shape[axis] for shape in shapes)]
         self._wanted = [split_bounds(self._starts[-1], device.size, i) for i in device.local_ids]

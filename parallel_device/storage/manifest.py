@@ -88,8 +88,8 @@ def read(folder: Location) -> dict[str, Any]:
     except MALFORMED as error:
         raise damaged(folder, error) from None
     raise ValueError(
-        f"{folder.shown(NAME)} has format version {version}, which is newer than the {VERSION} that "
-        "this release reads. Upgrade parallel-device."
+        f"{folder.shown(NAME)} has format version {version}, which is newer than the {VERSION} "
+        "that this release reads. Upgrade parallel-device."
     )
 
 

@@ -146,7 +146,8 @@ def save(url: Any, tree: Any) -> None:
     if SEAT.get() is not None:
         raise RuntimeError("par.save can't be called inside device.run. Save what run returns.")
     device = _device_of(tree)
-    first, made = device.local_ids[0] == 0, []
+    first = device.local_ids[0] == 0
+    made: list[Any] = []
 
     def prepare() -> str:
         run_deferred_checks()

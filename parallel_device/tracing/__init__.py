@@ -1,1 +1,1 @@
-"""`par.function`: `tracer` records a call, `program` compiles and replays it, `function` chooses."""
+"""`par.function`: a call is recorded, compiled to straight-line code, and replayed."""

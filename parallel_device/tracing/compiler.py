@@ -89,7 +89,7 @@ class Source:
         return large and value.forms == result.forms and not (value.dynamic or result.dynamic)
 
     def _name(self, thing: Any, hint: str) -> str:
-        """A global for an object. Nothing of the user's is ever written into the code as text."""
+        """A global for an object. Only numbers and single words are written into the code."""
         if id(thing) not in self._by_identity:
             name = f"{re.sub('[^a-zA-Z_]', '', hint) or 'k'}_{len(self._names)}"
             self._names[name], self._by_identity[id(thing)] = thing, name
@@ -101,7 +101,7 @@ class Source:
             return item.name
         if item is None or item is ... or kind is bool or (kind is int and abs(item) < 1 << 63):
             return "..." if item is ... else repr(item)
-        if kind is float and np.isfinite(item):
+        if (kind is float and np.isfinite(item)) or (kind is str and item.isidentifier()):
             return repr(item)
         if not values_in(item):
             if self._place.gpu and isinstance(item, np.ndarray) and item.ndim:

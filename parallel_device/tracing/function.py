@@ -64,7 +64,9 @@ class Function:
             warn(f"par.function: {self._name} {text}", UserWarning)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, spec = optree.tree_flatten((args, kwargs) if kwargs else args)
+        nest: Any = (args, kwargs) if kwargs else args
+        leaves: list[Any]
+        leaves, spec = optree.tree_flatten(nest)
         key, tensors, hosts = [spec, bool(kwargs)], [], {}
         lift = Lift(leaves)
         for index, leaf in enumerate(leaves):
@@ -85,11 +87,11 @@ class Function:
             return self._f(*args, **kwargs)
         signature = (lift.device, *key)
         try:
-            program = self._programs.get(signature, False)
+            program = self._programs.get(signature)
         except TypeError as error:
             self._warn_once("eager", f"runs eagerly: an argument can't be compared ({error}).")
             return self._f(*args, **kwargs)
-        if program is None:
+        if program is None and signature in self._programs:
             return self._f(*args, **kwargs)
         with lift.entered():
             if not program or not program.is_current():

@@ -146,7 +146,7 @@ class Tracer(Layer):
             return descend(below, device, op, args, kwargs)
         found = find((args, kwargs), [])
         reads = [self.value_of(item) for item in found]
-        call = self.template((args, kwargs))
+        recorded, named = self.template((args, kwargs))
         try:
             result = descend(below, device, op, args, kwargs)
         except Exception:
@@ -169,7 +169,7 @@ class Tracer(Layer):
         if writes:  # through a view, a write may reach any of them
             for value, _ in self._values.values():
                 value.constant = value.constant and not value.forms and not self.device.gpus
-        step = Step(op, *call, self.template(result), reads, gives, writes, user_line())
+        step = Step(op, recorded, named, self.template(result), reads, gives, writes, user_line())
         if (errors := np.geterr()) != self._errors:
             step.errors = dict(errors)
         if type(result) is ParallelTensor and result.dtype.kind == "b" and is_scalar(result):

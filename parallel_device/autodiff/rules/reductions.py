@@ -191,10 +191,10 @@ def _along_first_axis(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda a, axis=0, **options: function(a, axis, **options)
 
 
-for _ufunc, _function in {np.add: np.sum, np.multiply: np.prod}.items():
-    composite((_ufunc, "reduce"))(_along_first_axis(_function))
-for _ufunc, _extreme_function in {np.maximum: np.max, np.minimum: np.min}.items():
-    composite((_ufunc, "reduce"))(_along_first_axis(_extreme_function))
+composite((np.add, "reduce"))(_along_first_axis(np.sum))
+composite((np.multiply, "reduce"))(_along_first_axis(np.prod))
+composite((np.maximum, "reduce"))(_along_first_axis(np.max))
+composite((np.minimum, "reduce"))(_along_first_axis(np.min))
 composite((np.add, "accumulate"))(_along_first_axis(np.cumsum))
 
 

@@ -1,11 +1,11 @@
 """numpy.lib, on the current device."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from parallel_device.mirror import mirror as _mirror
 from parallel_device.numpy.lib import stride_tricks as stride_tricks
 
-if _TYPE_CHECKING:
+if TYPE_CHECKING:
     from numpy.lib import *  # type: ignore[no-redef]  # noqa: F403
 
 _mirror("numpy.lib", globals())

@@ -1,10 +1,10 @@
 """numpy.lib.stride_tricks, on the current device."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from parallel_device.mirror import mirror as _mirror
 
-if _TYPE_CHECKING:
+if TYPE_CHECKING:
     from numpy.lib.stride_tricks import *  # noqa: F403
 
 _mirror("numpy.lib.stride_tricks", globals())

@@ -1,0 +1,1 @@
+"""`parallel-device bench`, with the flags and conventions of nccl-tests."""

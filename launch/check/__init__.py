@@ -1,0 +1,1 @@
+"""`parallel-device check`: `observer` logs a run's values, and `verdict` compares the logs."""

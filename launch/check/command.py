@@ -1,0 +1,87 @@
+"""`parallel-device check`."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from launch import mpiexec, rank
+from launch.check.verdict import Comparison, Log, contrast, line_of, read_logs
+from launch.cli import UsageError
+from launch.run import job_command, job_parser, split_arguments
+
+
+class Run(NamedTuple):
+    logs: list[Log]
+    status: int
+    errors: str
+
+
+def _observe(processes: int, components: int, flags: Sequence[str], program: list[str]) -> Run:
+    # In the working folder if hosts are named: that is the one that they are likely to share.
+    with tempfile.TemporaryDirectory(
+        prefix=".parallel-device-", dir="." if flags else None
+    ) as folder:
+        own = [*mpiexec.python("launch.check.observer"), folder, rank.encode(program)]
+        command, environment = job_command(processes, flags, own)
+        environment["PARALLEL_DEVICE_COMPONENTS"] = str(components)
+        done = subprocess.run(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+        )
+        return Run(read_logs(Path(folder)), done.returncode, done.stderr)
+
+
+def _failed(run: Run, where: str) -> int:
+    sys.stderr.write(run.errors)
+    print(f"FAILED: the script ended with status {run.status} on {where}.")
+    return 1
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = job_parser("check", "Does the script give the serial answer on several devices?", 3)
+    options, flags, program = split_arguments(parser, arguments)
+    if (count := options.processes) < 2:
+        raise UsageError(
+            "-n must be at least 2: the script is compared with its run on one device."
+        )
+    if (serial := _observe(1, 1, (), program)).status:
+        return _failed(serial, "one device")
+    if mpiexec.available():
+        parallel = _observe(count, 1, flags, program)
+    else:
+        print("There is no MPI here, so the devices share a process; host values aren't checked.")
+        parallel = _observe(1, count, (), program)
+
+    @cache
+    def again() -> Log:
+        return _observe(1, 1, (), program).logs[0]
+
+    comparison = Comparison(serial.logs[0], parallel.logs, count)
+    for key, text in comparison.differences():
+        if key[0] == "read" and (key not in again() or contrast(serial.logs[0][key], again()[key])):
+            comparison.skip(key, "it changes from run to run on one device too")
+            continue
+        print(f"DIFFERENT at {line_of(key)}: {text}")
+        for caller in key[3:-1]:
+            print(f"  called from {caller}")
+        return 1
+    if parallel.status:
+        return _failed(parallel, f"{count} devices, though not on one")
+    compared = len(comparison.compared)
+    print(
+        f"OK: on {count} devices, {compared} value{'s' * (compared != 1)} that left the device "
+        "equal the serial run's up to rounding, and replicated tensors are the same on all."
+    )
+    for reason, lines in comparison.skipped.items():
+        for line in lines:
+            print(f"Could not compare {line}: {reason}.")
+    if not compared and not comparison.skipped:
+        print("Could not compare any result: print one, or take it with float or device.unshard.")
+    return 0

@@ -1,0 +1,59 @@
+"""What `run` and `check` start on each rank: it runs the user's script as `python` would.
+
+Arguments: the folder of output pipes (or ""), then the script or "-m" and a module, as JSON.
+"""
+
+import json
+import os
+import runpy
+import sys
+import traceback
+
+from collectives import ending, launcher
+from collectives.errors import LIBRARIES
+
+LIBRARIES.add("launch")
+
+
+def encode(program: list[str]) -> str:
+    """Launchers treat some arguments as their own (`:` starts another program), so all go as one."""
+    return json.dumps(program).encode().hex()
+
+
+def _redirect(folder: str) -> None:
+    """Write into this rank's own pipes. On another host they don't exist; output stays as it is."""
+    found = launcher.detect()
+    for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+        path = os.path.join(folder, f"{found.rank if found else 0}.{descriptor}")
+        if folder and os.path.exists(path):
+            try:
+                pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+            except OSError:  # a shared folder, with the reader on another host
+                continue
+            os.set_blocking(pipe, True)
+            os.dup2(pipe, descriptor)
+            os.close(pipe)
+        stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+
+
+def run_program(folder: str, encoded: str) -> None:
+    _redirect(folder)
+    program = json.loads(bytes.fromhex(encoded))
+    try:
+        if program[0] == "-m":
+            sys.argv = program[1:]
+            sys.path.insert(0, os.getcwd())
+            runpy.run_module(program[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = program
+            sys.path.insert(0, os.path.dirname(os.path.realpath(program[0])))
+            runpy.run_path(program[0], run_name="__main__")
+    except SystemExit as stop:
+        last = traceback.extract_tb(stop.__traceback__)[-1]
+        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        ending.note_exit(status, f"{last.filename}:{last.lineno}")
+        raise
+
+
+if __name__ == "__main__":
+    run_program(*sys.argv[1:])
