@@ -34,6 +34,8 @@ class Messages:
                         dest, source, result = self._take_over(link, x, dest, source, tag, *result)
                     elif result is not None:
                         return result
+                    elif link.rings.allowance <= 0 and office.has_room() and link.rings.allowance:
+                        return self.transfer(x, dest, source, tag, out)
         rank = self._team.ranks.start
         if source is not NOBODY:  # a bad argument must not leave the send done
             self.check(source, "source", tag)

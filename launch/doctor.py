@@ -34,7 +34,8 @@ import cupy
 from cupy.cuda import nccl, runtime
 facts = {"cupy": cupy.__version__, "nccl": nccl.available and nccl.get_version()}
 try:
-    names = [runtime.getDeviceProperties(i)["name"].decode() for i in range(runtime.getDeviceCount())]
+    count = runtime.getDeviceCount()
+    names = [runtime.getDeviceProperties(i)["name"].decode() for i in range(count)]
     facts.update(gpus=names, driver=runtime.driverGetVersion())
 except RuntimeError as error:
     facts.update(gpus=[], error=str(error))

@@ -16,7 +16,7 @@ LIBRARIES.add("launch")
 
 
 def encode(program: list[str]) -> str:
-    """Launchers treat some arguments as their own (`:` starts another program), so all go as one."""
+    """Launchers take some arguments as their own (`:` starts another program), so encode them."""
     return json.dumps(program).encode().hex()
 
 

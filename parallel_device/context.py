@@ -1,9 +1,7 @@
 """What the running code is inside of: the current device, and the layers that watch its ops."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from collectives.errors import LIBRARIES
 
@@ -48,10 +46,14 @@ SEAT: ContextVar["Components | None"] = ContextVar("component of device.run", de
 LAYERS: ContextVar[Stack] = ContextVar("layers", default=())
 
 
-@contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+class setting(Generic[T]):
+    """Sets a context variable for the length of a `with` block."""
+
+    def __init__(self, variable: ContextVar[T], value: T) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> None:
+        self._token = self._variable.set(self._value)
+
+    def __exit__(self, *_: object) -> None:
+        self._variable.reset(self._token)

@@ -30,6 +30,7 @@ from parallel_device.tensor import (
 
 NO_KWARGS: Kwargs = {}
 ndarray = np.ndarray
+_ATOMS = {*WEAK, str, type(None), type(...), type}
 
 
 def apply(op: Op, args: Args, kwargs: Kwargs = NO_KWARGS, device: Any = None) -> Any:
@@ -47,26 +48,27 @@ def descend(layers: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> A
 
 
 def evaluate(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Most ops are arithmetic on small arrays and numbers. This takes those in the fewest steps,
-    and leaves the rest to `evaluate_any`."""
-    if not op.simple or kwargs or op.ufunc and len(args) != op.ufunc.nin:
+    """Most ops take small arrays and numbers, and write nothing. This runs those in the fewest
+    steps, and leaves the rest to `evaluate_any`."""
+    if kwargs or len(args) > op.harmless:
         return evaluate_any(device, op, args, kwargs)
     columns: list[Any] = []
     varying, home = False, None
     for arg in args:
-        if type(arg) is ParallelTensor:
+        kind = type(arg)
+        if kind is ParallelTensor:
             parts, memory = arg._parts, arg._memory
             if home is None:
                 home = arg._device
             if (
                 arg._device is not home
                 or type(parts[0]) in WEAK
-                or (parts[0].size + parts[-1].size >= op.threaded_from and len(parts) > 1)
+                or (len(parts) > 1 and parts[0].size + parts[-1].size >= op.threaded_from)
             ):
                 return evaluate_any(device, op, args, kwargs)
             varying = varying or arg._varying or (memory is not None and memory.varying)
             columns.append(parts)
-        elif type(arg) in WEAK:
+        elif kind in _ATOMS:
             columns.append(repeat(arg))
         else:
             return evaluate_any(device, op, args, kwargs)
@@ -78,9 +80,10 @@ def evaluate(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
     except Exception as error:
         home.blame(error, len(results))
         raise
-    if type(results[0]) is not ndarray and not isinstance(results[0], np.generic):
-        return pack_results(home, op, results, varying, [], [])
-    return new_tensor(home, results, varying)
+    if op.simple and (type(results[0]) is ndarray or isinstance(results[0], np.generic)):
+        return new_tensor(home, results, varying)
+    tensors = [arg for arg in args if type(arg) is ParallelTensor]
+    return pack_results(home, op, results, varying, tensors, ())
 
 
 def device_of(found: Sequence[Any], device: Any = None) -> Components:
@@ -100,21 +103,28 @@ def evaluate_any(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
     found = find(args, [])
     if kwargs:
         find(kwargs, found)
-    device = device_of(found, device)
-    tensors = [item for item in found if type(item) is ParallelTensor]
-    varying = any(not t.replicated if type(t) is ParallelTensor else t.varying for t in found)
+    tensors, varying = [], False
+    for item in found:
+        if type(item) is ParallelTensor:
+            tensors.append(item)
+            varying = varying or not item.replicated
+        else:
+            varying = varying or item.varying
+    device = device_of(tensors, device)
     targets = op.written(args, kwargs)
-    if op.name in FILES or any(isinstance(target, ndarray) for target in targets):
+    if op.name in FILES or (targets and any(isinstance(target, ndarray) for target in targets)):
         return _on_host(op, args, kwargs)
     for target in targets:
         if type(target) is ParallelTensor:
             note_write(target, varying)
     hosts: list[np.ndarray] = []
-    rows = [_row(args, index, hosts) for index in range(device.count)]
+    rows = [component(args, index, hosts) for index in range(device.count)]
     if op.joint:
         results = op.function(device, rows)
     else:
-        keywords = [_row(kwargs, index, hosts) if kwargs else kwargs for index in range(len(rows))]
+        keywords = [
+            component(kwargs, index, hosts) if kwargs else kwargs for index in range(len(rows))
+        ]
         results = _compute(device, op, rows, keywords, _is_large(device, op, tensors, hosts))
     if op.varying:
         varying = op.varying(*args)
@@ -134,28 +144,26 @@ def note_write(target: ParallelTensor, varying: bool) -> None:
     memory.varying |= varying
 
 
-def _row(value: Any, index: int, hosts: list[np.ndarray]) -> Any:
+def component(value: Any, index: int, hosts: list[np.ndarray]) -> Any:
     """Component `index` of an argument. Host arrays that it meets are added to `hosts`."""
     kind = type(value)
     if kind is tuple or kind is list:
-        return kind(
-            [
-                item._parts[index] if type(item) is ParallelTensor else _row(item, index, hosts)
-                for item in value
-            ]
-        )
+        items = []
+        for item in value:
+            if type(item) is ParallelTensor:
+                items.append(item._parts[index])
+            else:
+                items.append(item if type(item) in _ATOMS else component(item, index, hosts))
+        return items if kind is list else tuple(items)
     if kind is ParallelTensor:
         return value._parts[index]
     if kind is Each:
         return value.values[index]
     if kind is slice or kind is dict or isinstance(value, tuple) and hasattr(value, "_fields"):
-        return substitute(value, partial(_row, index=index, hosts=hosts))
+        return substitute(value, partial(component, index=index, hosts=hosts))
     if index == 0 and (isinstance(value, ndarray) or kind not in _ATOMS and on_gpu(value)):
         hosts.append(value)
     return value
-
-
-_ATOMS = {*WEAK, str, type(None), type(...), type}
 
 
 def _is_large(device: Components, op: Op, tensors: list[ParallelTensor], hosts: list[Any]) -> bool:

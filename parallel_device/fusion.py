@@ -1,6 +1,7 @@
 """The all-reduce of a nest: its leaves travel in one message for each dtype."""
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -16,25 +17,30 @@ from parallel_device.gpu import GpuScalar
 from parallel_device.tensor import WEAK
 
 ndarray = np.ndarray
+BARE = ("",)  # the paths of a nest that is one array
+_USUAL = frozenset((ndarray, np.float32, np.float64, np.int64))
+_form = operator.attrgetter("dtype", "shape")
+
+Slots = list[tuple[int, slice, tuple[int, ...]]]  # each leaf of a message, its place and its shape
 
 
 class Layout(NamedTuple):
     note: str  # every leaf's path, dtype and shape, so that the first message checks them all
     salt: int
-    messages: list[list[tuple[int, int, int, tuple[int, ...]]]]  # leaf, start, stop, shape
+    messages: list[Slots]
 
 
 @lru_cache(maxsize=256)
 def _layout(label: str, paths: tuple[str, ...], forms: tuple[Any, ...]) -> Layout:
     items = [label] * bool(label)
-    if paths != ("",):
+    if paths != BARE:
         items += [f"{path} {dtype.name} {shape}" for path, (dtype, shape) in zip(paths, forms)]
     messages = []
     for name in sorted({dtype.name for dtype, _ in forms}):
         slots, start = [], 0
         for leaf, (dtype, shape) in enumerate(forms):
             if dtype.name == name:
-                slots.append((leaf, start, start := start + math.prod(shape), shape))
+                slots.append((leaf, slice(start, start := start + math.prod(shape)), shape))
         messages.append(slots)
     note = "; ".join(items)
     return Layout(note, key_of(Header("all_reduce", "all_reduce", note=note)), messages)
@@ -62,10 +68,8 @@ def _reduce(
     """`spare` buffers are ours, and may take the result."""
     verdict = None
     if groups is None and device.direct:
-        buffer = buffers[0]
-        verdict = device.team.group.gate.all_reduce(
-            buffer, op, buffer if spare else None, layout.salt
-        )
+        x = buffers[0]
+        verdict = device.team.group.gate.all_reduce(x, op, x if spare else None, layout.salt)
         if verdict is not None and verdict is not False:
             return [verdict]
     calls = [
@@ -75,9 +79,34 @@ def _reduce(
     return device.execute(calls, verdict is False)
 
 
+def _unfuse(total: Any, slots: Slots, leaves: list[Any], results: list[Any]) -> None:
+    for leaf, stretch, shape in slots:
+        piece = total[stretch] if len(shape) == 1 else total[stretch].reshape(shape)
+        results[leaf] = piece if shape else like_operand(piece, leaves[leaf])
+
+
+def _alone_in_process(device: Components, row: Args) -> list[Any]:
+    """The same steps as below, for one component that holds NumPy's own arrays and scalars."""
+    leaves, op, groups, paths, label = row
+    if paths == BARE:
+        total = _reduce(
+            device, [np.asarray(leaves[0])], False, op, groups, _layout(label, paths, ())
+        )[0]
+        return [total if total.ndim else total[()]]
+    layout, results = _layout(label, paths, tuple(map(_form, leaves))), [None] * len(leaves)
+    for slots in layout.messages:
+        buffer = np.concatenate(
+            leaves if len(slots) == len(leaves) else [leaves[s[0]] for s in slots], None
+        )
+        _unfuse(_reduce(device, [buffer], True, op, groups, layout)[0], slots, leaves, results)
+    return results
+
+
 def all_reduce_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]:
     """Each row is (leaves, op, groups, paths, label). Returns each component's reduced leaves."""
     leaves, op, groups, paths, label = rows[0]
+    if device.direct and leaves and _USUAL.issuperset(map(type, leaves)):
+        return [_alone_in_process(device, rows[0])]
     # Lengths are summed on the host, where using them doesn't wait for a GPU.
     numbers = device.gpus and all(type(leaf) in WEAK for leaf in leaves)
     places = [HOST] * len(rows) if numbers else device.places
@@ -86,7 +115,7 @@ def all_reduce_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]
             [x if type(x) is ndarray and not place.gpu else as_operand(x, place) for x in row[0]]
             for row, place in zip(rows, places)
         ]
-        layouts = [_layout(label, paths, tuple([(x.dtype, x.shape) for x in xs])) for xs in arrays]
+        layouts = [_layout(label, paths, tuple(map(_form, xs))) for xs in arrays]
     except (TypeError, ValueError, OverflowError) as error:
         return device.execute([bad_call("all_reduce", error)] * len(rows))
     layout = layouts[0]
@@ -105,9 +134,5 @@ def all_reduce_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]
                 buffers.append(place.xp.concatenate([xs[slot[0]].ravel() for slot in slots]))
         totals = _reduce(device, buffers, True, op, groups, layout)
         for result, total, row in zip(results, totals, rows):
-            for leaf, start, stop, shape in slots:
-                piece = total[start:stop]
-                if len(shape) != 1:
-                    piece = piece.reshape(shape)
-                result[leaf] = piece if shape else like_operand(piece, row[0][leaf])
+            _unfuse(total, slots, row[0], result)
     return results

@@ -40,9 +40,7 @@ class Lift:
         if seat is not None and not any(getattr(x, "_device", None) is seat for x in leaves):
             self.device, self.plain = seat, CURRENT.get() is not seat
             return
-        self.device = device_of(
-            [x for x in leaves if seat is None or getattr(x, "_device", None) is seat]
-        )
+        self.device = device_of(leaves) if seat is None else seat
         self.plain = self.device is None
         if self.plain:
             self.device = _solo_device(next((place_of(x) for x in leaves if on_gpu(x)), HOST))

@@ -31,9 +31,8 @@ FEW_CLASSES = 48  # up to here NumPy reduces faster across rows than along each 
 
 
 def _call(op: Op, *args: Any) -> Any:
-    if CURRENT.get() is None and not any(type(arg) is ParallelTensor for arg in args):
-        return op.function(*args)
-    return apply(op, args)
+    on_device = CURRENT.get() is not None or ParallelTensor in map(type, args)
+    return apply(op, args) if on_device else op.function(*args)
 
 
 def _array(x: Any) -> Any:
@@ -44,9 +43,9 @@ def _floating(x: Any) -> Any:
     return x.astype(np.float64) if x.dtype.kind in "biu" else x
 
 
-@primitive(fresh=True)
+@primitive(fresh=True, simple=True)
 def _relu(x: Any) -> Any:
-    return module_of(x).maximum(x, 0)
+    return np.maximum(x, 0)
 
 
 @rule(_relu)
@@ -149,14 +148,20 @@ def _cross_entropy(logits: Any, labels: Any) -> tuple[Any, Any]:
             f"{logits.shape} and the labels {labels.shape}."
         )
     xp, classes = module_of(logits), logits.shape[-1]
-    picks = _checked(labels, classes, "labels").ravel(), xp.arange(labels.size)
-    columns = _floating(logits).reshape(-1, classes).T
-    columns = columns.copy(order="C" if classes <= FEW_CLASSES else "F")
+    count, picks = labels.size, _checked(labels, classes, "labels").ravel()
+    table = _floating(logits).reshape(count, classes)
+    if classes <= FEW_CLASSES:
+        columns = storage = table.T.copy()
+        picks = picks * count + xp.arange(count)
+    else:
+        columns = (storage := table.copy()).T
+        picks = picks + xp.arange(0, storage.size, classes)
+    flat = storage.ravel()
     columns -= columns.max(0)
-    chosen = columns[picks]
+    chosen = flat[picks]
     total = xp.exp(columns, out=columns).sum(0)
     columns /= total
-    columns[picks] -= 1
+    flat[picks] -= 1
     losses = (xp.log(total) - chosen).reshape(labels.shape)
     return losses if labels.ndim else losses[()], columns.T.reshape(logits.shape)
 
@@ -172,7 +177,7 @@ def _cross_entropy_back(g: list[Any], slopes: Any, labels: Any) -> Any:
     total = None if by_losses is None else by_losses[..., None] * slopes
     if by_slopes is None:
         return total
-    second = _softmax_back(by_slopes, slopes + apply(_one_hot, (labels, slopes)), -1)
+    second = _softmax_back(by_slopes, slopes + _call(_one_hot, labels, slopes), -1)
     return second if total is None else total + second
 
 

@@ -60,6 +60,10 @@ VALUE_SHAPED = _names(
 )
 # So does theirs, if an integer or bool tensor is among the later arguments.
 COUNT_SHAPED = _names("repeat delete insert split array_split hsplit vsplit dsplit pad tile ix_")
+# They never give a view, so nothing need look for one.
+FRESH = _names(
+    "sum mean max min prod var std dot where concatenate stack cumsum argmax argmin copy"
+)
 HEAVY = _names("matmul dot einsum tensordot inner solve inv svd eigh eig cholesky qr det")
 
 # Elements in the arguments from which a hand-off (about 30 us) pays for itself.
@@ -75,6 +79,7 @@ class Op:
     ufunc: Any = None
     fresh: bool = False  # its results never share memory with its arguments
     simple: bool = False  # also, it gives one array or scalar, and writes only into `out`
+    transparent: bool = False  # its result is its argument
     writes: int | None = None  # the position of an argument that it always writes
     out_position: int | None = None
     pure: "Op | None" = None  # of an in-place operator: the plain one
@@ -93,8 +98,13 @@ class Op:
     exports: bool = False  # its arguments' values go where no gradient can follow
     keeps_shapes: bool = True  # of a joint op: its shapes follow from the local ones
 
+    harmless: int = -1  # up to this many positional arguments, a call is an ordinary read
+
     def __post_init__(self) -> None:
         self.key = self.key or self.function
+        special = self.joint or self.stateful or self.on_host or self.varying or self.name in FILES
+        if not (special or self.writes is not None or self.name in WRITE_FIRST_IF):
+            self.harmless = 64 if self.out_position is None else self.out_position
 
     @property
     def bare_name(self) -> str:
@@ -102,6 +112,8 @@ class Op:
 
     def written(self, args: Args, kwargs: Kwargs) -> list[Any]:
         """The arguments that this call writes into."""
+        if not kwargs and len(args) <= self.harmless:
+            return []
         targets = []
         if self.writes is not None:
             keyword = next(iter(kwargs.values()), None)
@@ -144,7 +156,7 @@ def _describe(name: str, function: Any, model: Any, **facts: Any) -> Op:
         writes=0 if name in WRITE_FIRST else None,
         out_position=_out_position(name, model),
         threaded_from=_threshold(name.lstrip(".")),
-        **facts,
+        **{"fresh": name.lstrip(".") in FRESH, **facts},
     )
 
 
@@ -155,8 +167,8 @@ def function_op(function: Any) -> Op:
     if (op := _known.get(function)) is None:
         name = function.__name__
         if isinstance(function, np.ufunc):
-            op = Op(name, function, ufunc=function, fresh=True, simple=function.nout == 1)
-            op.out_position, op.threaded_from = function.nin, _threshold(name)
+            op = Op(name, function, ufunc=function, fresh=True, out_position=function.nin)
+            op.simple, op.threaded_from = function.nout == 1, _threshold(name)
             if getattr(np, name, None) is not function:
                 return op  # made by the user, perhaps in a loop: not kept
         else:

@@ -22,6 +22,8 @@ from parallel_device.tensor import (
     varying_error,
 )
 
+_ARRAYS = (np.ndarray, np.generic, GpuScalar)
+
 
 def owner(array: Any) -> Any:
     """The object whose memory an array uses."""
@@ -52,10 +54,10 @@ def pack_results(
         return Each(results, varying)
     if first is None:
         return None
-    if isinstance(first, np.ndarray | np.generic | GpuScalar) or on_gpu(first):
+    if isinstance(first, _ARRAYS) or (device.gpus and on_gpu(first)):
         return _pack_arrays(device, op, results, varying, tensors, hosts, targets)
-    if isinstance(first, tuple | list):
-        if any(len(result) != len(first) for result in results):
+    if isinstance(first, (tuple, list)):
+        if len(results) > 1 and any(len(result) != len(first) for result in results):
             raise _differ(op, "number", [len(result) for result in results])
         columns = zip(*results)
         return rebuild(
@@ -106,6 +108,9 @@ def _pack_arrays(
         return freeze(result)
     if op.fresh:
         return result
+    if op.transparent:
+        result._memory = memory_of(tensors[0])
+        return result
     for tensor in () if op.ours else tensors:  # as np.asarray does, NumPy gave its argument back
         if tensor.replicated != varying and all(a is b for a, b in zip(tensor._parts, parts)):
             return tensor
@@ -127,7 +132,7 @@ def link_views(
     parts = result._parts
     for index, part in enumerate(parts):
         base = owner(part)
-        if any(base is owner(host) for host in hosts):
+        if hosts and any(base is owner(host) for host in hosts):
             parts[index] = result._device.places[index].put(part, copy=True)
         elif result._memory is None:
             for tensor in tensors:

@@ -10,7 +10,8 @@ from parallel_device.context import LAYERS
 if TYPE_CHECKING:
     from parallel_device.components import Components
 
-WEAK = (int, float, complex, bool)
+WEAK = frozenset((int, float, complex, bool))
+_INERT = WEAK | {str, type(None)}
 
 
 class VaryingError(TypeError):
@@ -191,11 +192,11 @@ def find(value: Any, found: list[Any]) -> list[Any]:
     kind = type(value)
     if kind is ParallelTensor or kind is Each:
         found.append(value)
-    elif isinstance(value, tuple | list):
+    elif isinstance(value, (tuple, list)):
         for item in value:
             if type(item) is ParallelTensor:
                 found.append(item)
-            elif type(item) not in WEAK:
+            elif type(item) not in _INERT:
                 find(item, found)
     elif kind is slice:
         find((value.start, value.stop, value.step), found)

@@ -1,7 +1,8 @@
 /* The algorithms on a board. They touch Python only to wait. */
 #include "board.h"
 
-#define CHUNK (64 * 1024)       /* source, cell and result stay in a core's own cache */
+#define STREAM_FROM (12 << 20)    /* a result this large would only push everything else out of cache */
+#define TWO_WAY_FACTOR 32         /* cells beat pulls for longer when each is read and then rewritten */
 #define CELL_BUDGET (1024 * 1024) /* per rank, whatever the number of peers */
 
 static size_t cell_size(int size) {
@@ -9,7 +10,9 @@ static size_t cell_size(int size) {
     return share < LINE ? LINE : LEAST(share, CHUNK);
 }
 
-static size_t seat_bytes(int size) { return ((size_t)size * sizeof(Seat) + 4095) / 4096 * 4096; }
+/* Buffers start in the middle of a page, away from large arrays, which start near its beginning. */
+static size_t seat_bytes(int size) { return ((size_t)size * sizeof(Seat) + 2047) / 4096 * 4096 + 2048; }
+
 static size_t public_bytes(int size) { return size == 2 ? 0 : (size_t)size * 2 * CHUNK; }
 
 size_t board_bytes(int size) {
@@ -94,12 +97,20 @@ static int all_reduce_whole(Board *board, uint64_t key, Kernel kernel, Span x, c
     return outcome;
 }
 
+static void deliver(int streamed, char *to, const char *from, size_t size) {
+    if (streamed)
+        stream(to, from, size);
+    else
+        copy(to, from, size);
+}
+
 /* Two rounds for each stretch of the array. The stretch is cut in one slice per rank; a rank
  * collects its slice from everyone, reduces it, and publishes the result. */
 int all_reduce(Board *board, uint64_t key, Kernel kernel, Span x, char *out) {
     size_t size = (size_t)board->size;
     if (x.size <= (size == 2 ? CHUNK / 4 : CHUNK / 2 / size) || x.size <= TINY)
         return all_reduce_whole(board, key, kernel, x, out);
+    int streamed = x.size >= STREAM_FROM && out != x.data;
     for (size_t done = 0; done < x.size;) {
         Span stretch = part(x, done, size * board->cell_size);
         size_t slice = (stretch.size + size * LINE - 1) / (size * LINE) * LINE;
@@ -110,13 +121,17 @@ int all_reduce(Board *board, uint64_t key, Kernel kernel, Span x, char *out) {
         int outcome = meet(board, key);
         if (outcome != DONE) return outcome;
         Span mine = part(stretch, board->rank * slice, slice);
-        char *result = public(board, board->rank, board->round + 1);
-        fold(board, kernel, result, mine.data, mine.size, 0, SIZE_MAX);
-        copy(out + (mine.data - x.data), result, mine.size);
+        /* Reducing straight into shared lines is five times slower than copying whole lines there.
+         * So reduce into `out`, unless that is streamed, or is `x` and still has its turn to come. */
+        char *own = out + (mine.data - x.data);
+        char *total = streamed || (own == mine.data && board->rank > 1) ? board->scratch : own;
+        fold(board, kernel, total, mine.data, mine.size, 0, SIZE_MAX);
+        copy(public(board, board->rank, board->round + 1), total, mine.size);
+        if (total != own) deliver(streamed, own, total, mine.size);
         if ((outcome = meet(board, key)) != DONE) return outcome;
         EACH_PEER(peer) {
             Span piece = part(stretch, peer * slice, slice);
-            copy(out + (piece.data - x.data), public(board, peer, board->round), piece.size);
+            deliver(streamed, out + (piece.data - x.data), public(board, peer, board->round), piece.size);
         }
         done += stretch.size;
     }
@@ -146,7 +161,8 @@ int reduce_scatter(Board *board, uint64_t key, Kernel kernel, char *out) {
  * go. The first round carries both a chunk and, in `longest`, what the ranks need to choose. */
 
 static int pulled(Board *board, size_t bytes) {
-    return board->pull_from > TINY && bytes >= (size_t)board->pull_from;
+    size_t factor = board->one_way ? 1 : TWO_WAY_FACTOR;
+    return board->pull_from > TINY && bytes >= (size_t)board->pull_from * factor;
 }
 
 static size_t step(Board *board, int same) { return same ? CHUNK : board->cell_size; }

@@ -11,6 +11,7 @@
 #pragma once
 #include "native.h"
 
+#define CHUNK (64 * 1024) /* source, cell and result stay in a core's own cache */
 #define TINY 32
 #define SLOT_DIMS 7
 
@@ -41,7 +42,8 @@ typedef struct {
     size_t cell_size;
     Py_ssize_t pull_from; /* pieces this large are read from the peer's own memory; 0 for never */
     int rank, size;
-    char busy, open;
+    char busy, open, one_way; /* the last: the call is a broadcast */
+    char *scratch;            /* private, of CHUNK bytes */
     uint64_t round;
     unsigned long long calls; /* collectives entered through a fast path */
     Span *sends, *receives;   /* by peer */

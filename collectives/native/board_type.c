@@ -102,6 +102,7 @@ static npy_intp own_rows(Board *board, PyObject *x) {
 }
 
 static int move(Board *board, uint64_t key, int same) {
+    board->one_way = 0;
     int outcome = start_move(board, key, same);
     return outcome == DONE ? finish_move(board, same) : outcome;
 }
@@ -211,6 +212,7 @@ static PyObject *fast_broadcast(Board *board, PyObject *const *args, Py_ssize_t 
         for (int axis = 0; axis < ndim; axis++) mine->shape[axis] = PyArray_DIM(ARRAY(x), axis);
     }
     mine->form = result ? form_of(code, ndim, PyArray_DIMS(ARRAY(result))) : 0;
+    board->one_way = 1;
     int outcome = start_move(board, mix(mix(1, BROADCAST), (uint64_t)root), 1);
     Slot *roots = slot(board, (int)root, board->round);
     for (int rank = 0; outcome == DONE && rank < board->size; rank++) {
@@ -322,6 +324,7 @@ static void destroy(Board *board) {
     Py_XDECREF(board->tick);
     PyBuffer_Release(&board->memory);
     PyMem_Free(board->sends);
+    free(board->scratch);
     Py_TYPE(board)->tp_free(board);
 }
 
@@ -337,7 +340,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
         PyErr_SetString(PyExc_ValueError, "the memory doesn't suit this rank and size");
         goto fail;
     }
-    if (!(board->sends = PyMem_Calloc(2 * (size_t)board->size, sizeof(Span)))) {
+    board->sends = PyMem_Calloc(2 * (size_t)board->size, sizeof(Span));
+    if (!board->sends || posix_memalign((void **)&board->scratch, LINE, CHUNK)) {
         PyErr_NoMemory();
         goto fail;
     }

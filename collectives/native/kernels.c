@@ -84,3 +84,36 @@ void divide(unsigned code, Span values, int count) {
     else
         divide_doubles((double *)values.data, values.size / 8, count);
 }
+
+VECTORISED void copy_by_vectors(char *to, const char *from, size_t size) {
+    size_t done = 0;
+    for (; done + 64 <= size; done += 64) {
+        memcpy(to + done, from + done, 64);
+        __asm__ volatile("" ::: "memory"); /* or the loop is compiled back into a call of memcpy */
+    }
+    memcpy(to + done, from + done, size - done);
+}
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#define STREAM(name, features, type, load, store)                                     \
+    __attribute__((target(features))) static void name(char *to, const char *from, size_t size) { \
+        for (size_t i = 0; i < size; i += sizeof(type))                               \
+            store((type *)(to + i), load((const type *)(from + i)));                  \
+    }
+
+STREAM(stream_512, "avx512f", __m512i, _mm512_loadu_si512, _mm512_stream_si512)
+STREAM(stream_256, "avx", __m256i, _mm256_loadu_si256, _mm256_stream_si256)
+
+void stream(char *to, const char *from, size_t size) {
+    size_t lead = LEAST(size, -(uintptr_t)to % 64), lines = (size - lead) / 64 * 64;
+    if (!__builtin_cpu_supports("avx")) lines = 0;
+    copy(to, from, lead);
+    if (lines) (__builtin_cpu_supports("avx512f") ? stream_512 : stream_256)(to + lead, from + lead, lines);
+    copy(to + lead + lines, from + lead + lines, size - lead - lines);
+    _mm_sfence();
+}
+#else
+void stream(char *to, const char *from, size_t size) { copy(to, from, size); }
+#endif

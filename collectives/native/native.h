@@ -24,8 +24,15 @@ typedef struct {
     size_t size;
 } Span;
 
+void copy_by_vectors(char *to, const char *from, size_t size);
+
+/* On AMD's cores the `rep movsb` in memcpy is several times slower when the target lies just after
+ * the source within a page. */
 static inline void copy(void *to, const void *from, size_t size) {
-    if (size) memcpy(to, from, size);
+    if (size >= 2048 && ((uintptr_t)to - (uintptr_t)from - 1) % 4096 < 31)
+        copy_by_vectors(to, from, size);
+    else if (size)
+        memcpy(to, from, size);
 }
 
 /* ---- arrays.c: which arrays the fast paths take ---- */
@@ -56,6 +63,7 @@ typedef void (*Kernel)(void *to, const void *a, const void *b, size_t bytes);
 
 Kernel find_kernel(unsigned code, int op); /* NULL if there is none */
 void divide(unsigned code, Span values, int count);
+void stream(char *to, const char *from, size_t size); /* a copy that passes the caches by */
 
 /* ---- patience.c: how a call waits ---- */
 

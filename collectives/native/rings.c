@@ -3,13 +3,21 @@
  * Each direction of each pair has a ring of frames. The writer fills a frame and then stamps it
  * with its number (release); the reader waits for that stamp (acquire), copies the frame out, and
  * advances its count. A message is a head, its shape and its body, in as many frames as it takes.
- * The stamp, the head and a small body share one cache line. Callers hold the post office's lock. */
+ * The stamp, the head and a small body share one cache line. Callers hold the post office's lock.
+ *
+ * In a sendrecv, a large body is first only offered: one frame has its head and its address, and a
+ * reader who expects it copies it straight from the writer's memory. An offer that is declined or
+ * withdrawn counts for nothing, and the message then goes in frames. */
 #include "native.h"
 
 #include <structmember.h>
+#include <unistd.h>
 
 #define FRAMES 16
 #define RING_BUDGET (1024 * 1024) /* per rank, whatever the number of peers */
+#define OFFER_FROM (48 * 1024)    /* bytes; below this a system call costs more than it saves */
+#define OFFER UINT32_MAX          /* in place of a frame's size */
+#define LONGEST_PULL_NS 120e9
 #define GIVE_UP_NS 2000000        /* then Python takes over, and watches the wait */
 
 typedef struct {
@@ -18,9 +26,17 @@ typedef struct {
     char bytes[];
 } Frame;
 
+enum { OFFERED, TAKING, TAKEN, VOID, STATES };
+
+typedef struct {
+    int64_t pid;
+    uint64_t address;
+} Origin;
+
 typedef struct { /* written by the reader */
     _Atomic uint64_t read;  /* frames */
     _Atomic uint64_t taken; /* bytes that the program has received */
+    _Alignas(64) _Atomic uint64_t offer; /* the last one's frame number and state; by both */
 } Receipt;
 
 typedef struct { /* the layout of collectives.post.letter.HEAD */
@@ -41,7 +57,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     Py_buffer memory;
-    int rank, size, crowded;
+    int rank, size, crowded, refused; /* the kernel forbids pulling */
     size_t frame_size;
     long long allowance; /* bytes that the fast path may send before Python checks the limit */
     Peer *peers;
@@ -65,20 +81,32 @@ static Frame *frame(Rings *rings, int from, int to, uint64_t number) {
     return (Frame *)((char *)receipt(rings, from, to) + LINE + number % FRAMES * rings->frame_size);
 }
 
+static Frame *free_frame(Rings *rings, int to) {
+    Peer *peer = &rings->peers[to];
+    if (peer->written - peer->freed >= FRAMES)
+        peer->freed = atomic_load_explicit(&receipt(rings, rings->rank, to)->read, memory_order_acquire);
+    return peer->written - peer->freed < FRAMES ? frame(rings, rings->rank, to, peer->written) : NULL;
+}
+
+static void stamp(Rings *rings, int to, Frame *next, uint32_t size) {
+    next->size = size;
+    atomic_store_explicit(&next->stamp, (uint32_t)++rings->peers[to].written, memory_order_release);
+}
+
+static void pass_frame(Rings *rings, int from) {
+    atomic_store_explicit(&receipt(rings, from, rings->rank)->read, ++rings->peers[from].read,
+                          memory_order_release);
+}
+
 /* Write one frame of a message, of which `*done` bytes have gone. Returns 0 if the ring is full. */
 static int write_frame(Rings *rings, int to, Span head, Span body, size_t *done) {
-    Peer *peer = &rings->peers[to];
-    if (peer->written - peer->freed >= FRAMES) {
-        peer->freed = atomic_load_explicit(&receipt(rings, rings->rank, to)->read, memory_order_acquire);
-        if (peer->written - peer->freed >= FRAMES) return 0;
-    }
-    Frame *next = frame(rings, rings->rank, to, peer->written);
+    Frame *next = free_frame(rings, to);
+    if (!next) return 0;
     size_t lead = *done ? 0 : head.size, offset = *done ? *done - head.size : 0;
     size_t bytes = LEAST(body.size - offset, rings->frame_size - sizeof(Frame) - lead);
     copy(next->bytes + lead, body.data + offset, bytes);
     copy(next->bytes, head.data, lead);
-    next->size = (uint32_t)(lead + bytes);
-    atomic_store_explicit(&next->stamp, (uint32_t)++peer->written, memory_order_release);
+    stamp(rings, to, next, (uint32_t)(lead + bytes));
     *done += lead + bytes;
     return 1;
 }
@@ -98,10 +126,42 @@ static int read_frame(Rings *rings, int from, size_t head_size, Span body, size_
     if (size < lead || size > rings->frame_size - sizeof(Frame) || size - lead > body.size - offset)
         return -1;
     copy(body.data + offset, next->bytes + lead, size - lead);
-    atomic_store_explicit(&receipt(rings, from, rings->rank)->read, ++rings->peers[from].read,
-                          memory_order_release);
+    pass_frame(rings, from);
     *done += size;
     return 1;
+}
+
+static int make_offer(Rings *rings, int to, Span head, Span body) {
+    Frame *next = free_frame(rings, to);
+    if (!next) return 0;
+    Origin origin = {getpid(), (uintptr_t)body.data};
+    copy(next->bytes, head.data, head.size);
+    copy(next->bytes + head.size, &origin, sizeof origin);
+    atomic_store(&receipt(rings, rings->rank, to)->offer, rings->peers[to].written * STATES + OFFERED);
+    stamp(rings, to, next, OFFER);
+    return 1;
+}
+
+/* Move the offer in frame `number` from one state to another, unless the other side was first. */
+static int settle(Receipt *ring, uint64_t number, int from, int to) {
+    uint64_t expected = number * STATES + from;
+    return atomic_compare_exchange_strong(&ring->offer, &expected, number * STATES + to);
+}
+
+/* Pull the waiting offer into `body`, or with no head size decline it. Returns whether it came. */
+static int answer_offer(Rings *rings, int from, size_t head_size, Span body) {
+    Receipt *ring = receipt(rings, from, rings->rank);
+    uint64_t number = rings->peers[from].read;
+    int wanted = head_size && !rings->refused;
+    int came = settle(ring, number, OFFERED, wanted ? TAKING : VOID) && wanted;
+    if (came) {
+        Origin origin;
+        copy(&origin, frame(rings, from, rings->rank, number)->bytes + head_size, sizeof origin);
+        rings->refused = pull(origin.pid, body, origin.address) < 0;
+        came = settle(ring, number, TAKING, rings->refused ? VOID : TAKEN) && !rings->refused;
+    }
+    pass_frame(rings, from);
+    return came;
 }
 
 static void add_taken(Rings *rings, int from, uint64_t bytes) {
@@ -158,7 +218,9 @@ static PyObject *take(Rings *rings, PyObject *args) {
 static PyObject *peek(Rings *rings, PyObject *rank) {
     long from = PyLong_AsLong(rank);
     if (!is_peer(rings, from)) return NULL;
-    Frame *next = waiting_frame(rings, (int)from);
+    Frame *next;
+    while ((next = waiting_frame(rings, (int)from)) && next->size == OFFER)
+        answer_offer(rings, (int)from, 0, (Span){NULL, 0});
     if (!next) Py_RETURN_NONE;
     unsigned ndim = (uint8_t)next->bytes[offsetof(Head, ndim)];
     return ndim > NPY_MAXDIMS ? damaged() : PyBytes_FromStringAndSize(next->bytes, HEAD_SIZE(ndim));
@@ -219,6 +281,106 @@ static int find(Rings *rings, PyObject *places, PyObject *rank, uint32_t *number
     return 1;
 }
 
+typedef struct {
+    int active, peer;
+    int offering; /* of the sending half: 1 to make an offer, 2 while it stands */
+    size_t done, head_size;
+    Head head; /* to send, or expected */
+    Span body;
+} Half;
+
+/* One step of sending. Returns whether anything moved. */
+static int send_step(Rings *rings, Half *half) {
+    Span head = {(char *)&half->head, half->head_size};
+    Peer *peer = &rings->peers[half->peer];
+    if (half->offering == 1) {
+        half->offering += make_offer(rings, half->peer, head, half->body);
+        return half->offering == 2;
+    }
+    if (half->offering == 2) {
+        uint64_t state = atomic_load(&receipt(rings, rings->rank, half->peer)->offer) % STATES;
+        if (state == OFFERED || state == TAKING) return 0;
+        half->offering = 0;
+        half->done = state == TAKEN ? head.size + half->body.size : 0;
+    } else if (!write_frame(rings, half->peer, head, half->body, &half->done)) {
+        return 0;
+    }
+    if (half->done == head.size + half->body.size) {
+        half->active = 0;
+        peer->sent++;
+        peer->bytes += half->body.size;
+        rings->allowance -= (long long)half->body.size;
+    }
+    return 1;
+}
+
+/* Whether the sending half may stop here. A reader in the middle of a pull is given its time. */
+static int may_stop(Rings *rings, Half *half, Patience *patience) {
+    if (half->offering != 2) return 1;
+    Receipt *ring = receipt(rings, rings->rank, half->peer);
+    uint64_t number = rings->peers[half->peer].written - 1;
+    return settle(ring, number, OFFERED, VOID) ||
+           (patience->waited > LONGEST_PULL_NS && settle(ring, number, TAKING, VOID));
+}
+
+enum { DAMAGED = -2, STRAY = -1 };
+
+/* One step of receiving into `*result`. Returns whether anything moved, or one of the above. */
+static int receive_step(Rings *rings, Half *half, PyObject *out, PyObject **result, Patience *patience) {
+    Frame *next = waiting_frame(rings, half->peer);
+    if (!next) return 0;
+    if (!half->done) {
+        int released = patience->saved != NULL;
+        hold_gil(patience);
+        Py_XSETREF(*result, destination(next, &half->head, out));
+        if (!*result) return STRAY;
+        half->body = span_of(*result);
+        half->head_size = HEAD_SIZE(PyArray_NDIM((PyArrayObject *)*result));
+        if (released || half->body.size >= WORTH_RELEASING) release_gil(patience);
+    }
+    if (!half->done && next->size == OFFER) {
+        if (answer_offer(rings, half->peer, half->head_size, half->body))
+            half->done = half->head_size + half->body.size;
+    } else if (read_frame(rings, half->peer, half->head_size, half->body, &half->done) < 0) {
+        return DAMAGED;
+    }
+    if (half->done == half->head_size + half->body.size) {
+        half->active = 0;
+        rings->peers[half->peer].arrived++;
+        add_taken(rings, half->peer, half->body.size);
+    }
+    return 1;
+}
+
+/* Fill in both halves from the arguments of `transfer`. Returns whether the fast path takes them. */
+static int prepare(Rings *rings, PyObject *const *args, Half *send, Half *receive) {
+    PyObject *places = PyTuple_GET_ITEM(args[0], 2), *x = args[1], *out = args[5];
+    long context, own, tag;
+    if (!small_int(PyTuple_GET_ITEM(args[0], 0), LONG_MAX, &context) ||
+        !small_int(PyTuple_GET_ITEM(args[0], 1), LONG_MAX, &own) || !small_int(args[4], LONG_MAX, &tag))
+        return 0;
+    Head *head = &send->head, *expected = &receive->head;
+    head->context = expected->context = (uint32_t)context;
+    head->source = expected->dest = (uint32_t)own;
+    head->tag = expected->tag = tag;
+    send->active = args[2] != Py_Ellipsis;
+    receive->active = args[3] != Py_Ellipsis;
+    send->done = receive->done = send->body.size = (size_t)(send->offering = 0);
+    if (out != Py_None && (!plain_code(out) || !PyArray_ISWRITEABLE((PyArrayObject *)out))) return 0;
+    if (receive->active && !find(rings, places, args[3], &expected->source, &receive->peer)) return 0;
+    if (!send->active) return 1;
+    if (!(head->code = (uint16_t)plain_code(x)) || rings->allowance <= 0 ||
+        !find(rings, places, args[2], &head->dest, &send->peer) || (out != Py_None && overlap(x, out)))
+        return 0;
+    head->kind = 0;
+    head->ndim = (uint8_t)PyArray_NDIM((PyArrayObject *)x);
+    for (int axis = 0; axis < head->ndim; axis++) head->shape[axis] = PyArray_DIM((PyArrayObject *)x, axis);
+    send->head_size = HEAD_SIZE(head->ndim);
+    send->body = span_of(x);
+    send->offering = receive->active && !rings->refused && send->body.size >= OFFER_FROM;
+    return 1;
+}
+
 /* transfer(route, x, dest, source, tag, out): send and receive at once; `...` for dest or source
  * leaves that half out. `route` is (context, own rank, places). Returns the received array (True
  * if none was asked for); or None, having done nothing; or, when the other side is late or another
@@ -227,75 +389,34 @@ static PyObject *transfer(Rings *rings, PyObject *const *args, Py_ssize_t given)
     if (given != 6 || !PyTuple_Check(args[0]) || PyTuple_GET_SIZE(args[0]) != 3 ||
         !PyTuple_Check(PyTuple_GET_ITEM(args[0], 2)))
         return PyErr_Format(PyExc_TypeError, "expected a route and five arguments");
-    PyObject *places = PyTuple_GET_ITEM(args[0], 2), *x = args[1], *out = args[5], *result = NULL;
-    int sending = args[2] != Py_Ellipsis, receiving = args[3] != Py_Ellipsis, to = 0, from = 0;
-    long context, own, tag;
-    if (!small_int(PyTuple_GET_ITEM(args[0], 0), LONG_MAX, &context) ||
-        !small_int(PyTuple_GET_ITEM(args[0], 1), LONG_MAX, &own) || !small_int(args[4], LONG_MAX, &tag))
-        Py_RETURN_NONE;
-    Head head, expected;
-    head.context = expected.context = (uint32_t)context;
-    head.source = expected.dest = (uint32_t)own;
-    head.tag = expected.tag = tag;
-    Span lead = {(char *)&head, 0}, body = {NULL, 0}, into = {NULL, 0};
-    if (receiving && (!find(rings, places, args[3], &expected.source, &from) ||
-                      (out != Py_None && (!plain_code(out) || !PyArray_ISWRITEABLE((PyArrayObject *)out)))))
-        Py_RETURN_NONE;
-    if (sending) {
-        if (!(head.code = (uint16_t)plain_code(x)) || !find(rings, places, args[2], &head.dest, &to) ||
-            rings->allowance <= 0 || (out != Py_None && receiving && overlap(x, out)))
-            Py_RETURN_NONE;
-        head.kind = 0;
-        head.ndim = (uint8_t)PyArray_NDIM((PyArrayObject *)x);
-        for (int axis = 0; axis < head.ndim; axis++) head.shape[axis] = PyArray_DIM((PyArrayObject *)x, axis);
-        lead.size = HEAD_SIZE(head.ndim);
-        body = span_of(x);
-    }
+    Half send, receive;
+    if (!prepare(rings, args, &send, &receive)) Py_RETURN_NONE;
     Patience patience = {.crowded = rings->crowded};
-    size_t sent = 0, received = 0, head_size = 0;
-    int stray = 0, status = 0;
-    if (body.size >= WORTH_RELEASING) release_gil(&patience);
-    while (sending || (receiving && !stray)) {
-        int moved = sending && write_frame(rings, to, lead, body, &sent);
-        if (moved && sent == lead.size + body.size) {
-            sending = 0;
-            rings->peers[to].sent++;
-            rings->peers[to].bytes += body.size;
-            rings->allowance -= (long long)body.size;
-        }
-        Frame *first = receiving && !result && !stray ? waiting_frame(rings, from) : NULL;
-        if (first) {
-            hold_gil(&patience);
-            if ((result = destination(first, &expected, out))) {
-                into = span_of(result);
-                head_size = HEAD_SIZE(PyArray_NDIM((PyArrayObject *)result));
-                if (into.size + body.size >= WORTH_RELEASING) release_gil(&patience);
-            }
-            stray = !result;
-        }
-        if (receiving && result && (status = read_frame(rings, from, head_size, into, &received))) {
-            if (status < 0) break;
-            moved = 1;
-            if (received == head_size + into.size) {
-                receiving = 0;
-                rings->peers[from].arrived++;
-                add_taken(rings, from, into.size);
-            }
-        }
-        if (moved)
+    PyObject *result = NULL;
+    int status = 0, lone_send = !receive.active;
+    /* Giving up costs a copy of the body, at about a nanosecond a byte. */
+    int64_t worth_waiting = GIVE_UP_NS + (int64_t)LEAST(send.body.size, (size_t)200000000);
+    if (send.body.size >= WORTH_RELEASING) release_gil(&patience);
+    while (send.active || receive.active) {
+        int moved = send.active && send_step(rings, &send);
+        if (status >= 0)
+            status = receive.active ? receive_step(rings, &receive, args[5], &result, &patience) : 0;
+        int late = status < 0 || patience.waited > worth_waiting || (lone_send && patience.began);
+        if (moved || status > 0)
             progressed(&patience);
-        else if (patience.waited > GIVE_UP_NS || stray || (args[3] == Py_Ellipsis && patience.began))
+        else if (late && may_stop(rings, &send, &patience))
             break;
         else
             relax(&patience);
     }
     hold_gil(&patience);
-    if (status < 0) {
+    if (status == DAMAGED) {
         Py_XDECREF(result);
         return damaged();
     }
-    if (!sending && !receiving) return result ? result : Py_NewRef(Py_True);
-    return Py_BuildValue("nnN", (Py_ssize_t)sent, (Py_ssize_t)received, result ? result : Py_NewRef(Py_None));
+    if (!send.active && !receive.active) return result ? result : Py_NewRef(Py_True);
+    return Py_BuildValue("nnN", (Py_ssize_t)send.done, (Py_ssize_t)receive.done,
+                         result ? result : Py_NewRef(Py_None));
 }
 
 static void destroy(Rings *rings) {

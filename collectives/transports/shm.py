@@ -16,7 +16,7 @@ try:
 except ImportError:  # installed without a C compiler
     native = None  # type: ignore[assignment]
 
-PULL_FROM = 1 << 20  # pieces this large are faster read straight from the peer's memory
+PULL_FROM = 48 << 10  # a broadcast this large is faster read straight from the root's memory
 TOKEN_BYTES = 16
 
 

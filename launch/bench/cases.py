@@ -1,4 +1,4 @@
-"""Each collective as a benchmark: our call, the raw library's, and the result that NumPy expects."""
+"""Each collective as a benchmark: our call, the raw library's, and NumPy's result."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -107,8 +107,10 @@ class Case:
         differs = np.flatnonzero(result != expected)
         if self.op != "mean" or not SHAPES[self.name].reduces:
             return differs.size
-        wide = (array[differs].astype(np.complex128) for array in (result, expected))
-        return int((~np.isclose(*wide, rtol=0.01 if self.dtype.itemsize == 2 else 1e-6)).sum())
+        ours, right = (array[differs].astype(np.complex128) for array in (result, expected))
+        return int(
+            (~np.isclose(ours, right, rtol=0.01 if self.dtype.itemsize == 2 else 1e-6)).sum()
+        )
 
 
 def raw_mpi(case: Case, mpi: Any) -> Callable[[], Any] | None:

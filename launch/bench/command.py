@@ -205,7 +205,9 @@ def _bench(options: argparse.Namespace, comm: collectives.Communicator) -> int:
         for op in (options.op if SHAPES[name].reduces else ["sum"])
         for size in _sizes(options)[: 1 if name == "barrier" else None]
     ]
-    terminal = sys.stdout.isatty() or os.environ.get("_PARALLEL_DEVICE_TERMINAL") == "1"
+    # Open MPI gives every rank a terminal of its own, wherever the job's output goes.
+    own = sys.stdout.isatty() and not (found and found.family == "openmpi")
+    terminal = os.environ.get("_PARALLEL_DEVICE_TERMINAL", str(int(own))) == "1"
     rows: list[report.Row] = []
     with place.scope(), _progress(len(work), terminal and comm.rank == 0) as show:
         peer = options.compare and _peer(options, comm, place)

@@ -46,12 +46,14 @@ def machine(mpi: Any, gpu: str | None) -> dict[str, Any]:
 
 
 def heading(row: Row, peer: str | None) -> str:
-    columns = f"#{'size':>11}{'count':>11}{'type':>11}{'redop':>6}{'time':>12}{'algbw':>9}{'busbw':>9}{'#wrong':>8}"
-    units = f"#{'(B)':>11}{'':>28}{'(us)':>12}{'(GB/s)':>9}{'(GB/s)':>9}"
+    title = f"{row['collective']} on {row['ranks']} ranks, over {row['transport']}"
+    columns = f"{'size':>11}{'count':>11}{'type':>11}{'redop':>6}"
+    columns += f"{'time':>12}{'algbw':>9}{'busbw':>9}{'#wrong':>8}"
+    units = f"{'(B)':>11}{'':>28}{'(us)':>12}{'(GB/s)':>9}{'(GB/s)':>9}"
     if peer:
         columns += f"{'raw ' + peer:>12}{'lead':>8}"
         units += f"{'(us)':>20}{'(ratio)':>8}"
-    return f"#\n# {row['collective']} on {row['ranks']} ranks, over {row['transport']}\n{columns}\n{units}"
+    return f"#\n# {title}\n#{columns}\n#{units}"
 
 
 def line(row: Row, peer: str | None) -> str:

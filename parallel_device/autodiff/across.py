@@ -6,7 +6,7 @@ shares of a replicated source are summed. A varying target seeds each device's o
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -77,13 +77,14 @@ def _compare_rows(names: tuple[str, ...], precision: float, line: str, table: np
 @primitive(joint=True)
 def verify_sample(device: Components, rows: Sequence[Args]) -> list[None]:
     table, names, precision = rows[0]
-    if on_gpu(table):
+    if device.gpus and on_gpu(table):
         check_when_read(partial(_compare_rows, names, precision, user_line()), table)
     elif (bits := table.tobytes()) != bits[: table.strides[0]] * len(table):
         _compare_rows(names, precision, "", table)
     return [None] * len(rows)
 
 
+@cache
 def _precision(dtype: np.dtype) -> float:
     return 2.0**-7 if dtype.kind == "V" else float(np.finfo(dtype).eps)
 

@@ -14,7 +14,7 @@ from parallel_device.autodiff.tape import Node, Recorder
 from parallel_device.context import LAYERS, Args, Kwargs, setting
 from parallel_device.dispatch import apply
 from parallel_device.lifting import Lift
-from parallel_device.tensor import WEAK, ParallelTensor, VaryingError
+from parallel_device.tensor import WEAK, ParallelTensor, VaryingError, find
 
 
 def _require_real(x: ParallelTensor, what: str) -> ParallelTensor:
@@ -105,7 +105,7 @@ class _Recording:
         has_aux: bool,
     ) -> None:
         leaves, self.inputs = nests.flatten(tuple(args[i] for i in chosen))
-        self.lift = lift = Lift(leaves + nests.flatten((args, kwargs))[0])
+        self.lift = lift = Lift(leaves + find((args, kwargs), []))
         recorder, own = Recorder(), list(args)
         with lift.entered():
             tensors = [_source(lift, leaf) for leaf in leaves]

@@ -28,7 +28,7 @@ from parallel_device.autodiff.rules.table import (
 from parallel_device.context import LAYERS, Args, Kwargs, Layer, Stack, setting
 from parallel_device.dispatch import apply, descend
 from parallel_device.ops import GETITEM, SETITEM, Op
-from parallel_device.tensor import Memory, ParallelTensor, memory_of, substitute, tensors_in
+from parallel_device.tensor import Memory, ParallelTensor, find, memory_of, substitute, tensors_in
 
 Marks = dict[int, Any]  # by the id of each followed argument
 Edge = tuple[
@@ -37,7 +37,7 @@ Edge = tuple[
 
 
 def is_real(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype.name == "bfloat16"
+    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
 
 
 def _drop(table: dict[int, Any], key: int, _: object) -> None:
@@ -111,11 +111,10 @@ class Follower(Layer):
 
     def handle(self, below: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
         marks = {}
-        for tensor in tensors_in((args, kwargs) if kwargs else args):
-            if (mark := self.mark_of(tensor, below)) is not None:
-                marks[id(tensor)] = mark
-        plain_call = op.simple and not kwargs and len(args) == op.ufunc.nin
-        if not plain_call and (targets := op.written(args, kwargs)):
+        for item in find((args, kwargs) if kwargs else args, []):
+            if type(item) is ParallelTensor and (mark := self.mark_of(item, below)) is not None:
+                marks[id(item)] = mark
+        if (kwargs or len(args) > op.harmless) and (targets := op.written(args, kwargs)):
             return self._write(below, device, op, args, kwargs, marks, targets)
         if marks and op.key in COMPOSITES:
             with setting(LAYERS, (*below, self)):
@@ -145,21 +144,22 @@ class Follower(Layer):
         marks: Marks,
         out: Any,
     ) -> None:
-        outputs = [out] if type(out) is ParallelTensor else tensors_in(out)
-        kinds = [output.dtype for output in outputs]
-        if any(dtype.kind == "c" for dtype in kinds):
-            raise GradientError(
-                f"{op.bare_name} gave a complex value, and gradients are for real ones only. Work "
-                "with the real and imaginary parts, or apply par.stop_gradient first."
-            )
-        if not any(map(is_real, kinds)) and not isinstance(out, float | complex):
+        outputs, real = [out] if type(out) is ParallelTensor else tensors_in(out), []
+        for output in outputs:
+            real.append(is_real(dtype := output.dtype))
+            if dtype.kind == "c":
+                raise GradientError(
+                    f"{op.bare_name} gave a complex value, and gradients are for real ones only. "
+                    "Work with the real and imaginary parts, or apply par.stop_gradient first."
+                )
+        if True not in real and not isinstance(out, float | complex):
             return  # integers and bools have no slope
         if rule is None:
             raise unsupported(op.bare_name)
         edges = self._edges(op, rule, args, kwargs, marks, out)
         results = self.link(below, op, rule, (args, kwargs), edges, out) if edges else ()
-        for output, dtype, mark in zip(outputs, kinds, results):
-            if is_real(dtype):
+        for output, has_slope, mark in zip(outputs, real, results):
+            if has_slope:
                 self.follow(output, mark)
 
     def _edges(
@@ -170,7 +170,9 @@ class Follower(Layer):
             if type(arg) is ParallelTensor:
                 if (mark := marks.get(id(arg))) is None:
                     continue
-            elif isinstance(arg, list | tuple) and any(id(t) in marks for t in tensors_in(arg)):
+            elif isinstance(arg, (list, tuple)) and not marks.keys().isdisjoint(
+                map(id, find(arg, []))
+            ):
                 mark = [marks.get(id(item)) for item in arg]
             else:
                 continue

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from collectives.places import on_gpu
 from parallel_device.context import LAYERS
 from parallel_device.dispatch import apply
 from parallel_device.gpu import module_of
-from parallel_device.ops import primitive
+from parallel_device.ops import Op, primitive
 from parallel_device.tensor import Each, ParallelTensor
 
 Shape = tuple[int, ...]
@@ -35,19 +36,26 @@ def derived(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
-def each(like: ParallelTensor, function: Callable[..., Any], *args: Any) -> Each:
-    """`function` of each component's Python values, on the device of `like`."""
-    return apply(derived, (function, *args), device=like._device)
+def beside(like: Any, op: Op, *args: Any) -> Any:
+    """The op on the device of `like`; or, if that is a plain array, on plain values."""
+    if type(like) is ParallelTensor:
+        return apply(op, args, device=like._device)
+    return op.function(*args)
+
+
+def each(like: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """`function` of each component's Python values."""
+    return beside(like, derived, function, *args)
 
 
 def count_along(shape: Shape, axes: tuple[int, ...]) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
-@primitive(threaded_from=NEVER)
+@primitive(threaded_from=NEVER, transparent=True)
 def alias(x: Any) -> Any:
     """The same value and memory, as another tensor."""
-    return x.view() if hasattr(x, "flags") and not isinstance(x, np.generic) else x
+    return x.view() if type(x) is np.ndarray or on_gpu(x) else x
 
 
 @primitive(fresh=True)
@@ -85,6 +93,8 @@ def sum_to(g: Any, shape: Shape) -> Any:
         return g
     extra = g.ndim - len(shape)
     if extra == 1 and g.shape[1:] == shape:
+        if type(g) is np.ndarray and g.ndim == 2 and g.dtype.char in "fd":
+            return np.ones(len(g), g.dtype) @ g  # BLAS is several times faster than the sum
         return g.sum(0)
     padded = ((1,) * extra + shape)[max(-extra, 0) :]
     axes = tuple(axis for axis, length in enumerate(padded) if length == 1 != g.shape[axis])

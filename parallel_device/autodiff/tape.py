@@ -2,7 +2,9 @@
 
 import heapq
 import itertools
+import operator
 from collections.abc import Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -10,12 +12,19 @@ import numpy as np
 
 from collectives.places import on_gpu
 from parallel_device.autodiff.follower import Edge, Follower
-from parallel_device.autodiff.primitives import shapes_of, sum_to
-from parallel_device.autodiff.rules.table import GradientError, Pullback, Rule
-from parallel_device.context import Args, Kwargs, Stack
-from parallel_device.dispatch import apply
+from parallel_device.autodiff.primitives import alias, shapes_of, sum_to
+from parallel_device.autodiff.rules.table import GradientError, Rule
+from parallel_device.context import CURRENT, LAYERS, Args, Kwargs, Stack, setting
+from parallel_device.dispatch import apply, component
 from parallel_device.ops import Op
-from parallel_device.tensor import Each, ParallelTensor, substitute, tensors_in, version_of
+from parallel_device.tensor import (
+    Each,
+    ParallelTensor,
+    new_tensor,
+    substitute,
+    tensors_in,
+    version_of,
+)
 
 _numbers = itertools.count()
 
@@ -23,13 +32,16 @@ _numbers = itertools.count()
 class Step:
     """One op on the tape. Steps point only at earlier ones, so what no result needs is freed."""
 
-    __slots__ = ("edges", "forms", "name", "number", "saved", "several")
+    __slots__ = ("edges", "forms", "number", "op", "saved", "several")
 
-    def __init__(self, name: str, edges: list[Edge], outputs: Sequence[ParallelTensor]) -> None:
-        self.name, self.edges, self.number = name, edges, next(_numbers)
-        self.forms = [(shapes_of(output), output.dtype) for output in outputs]
+    def __init__(self, op: Op, edges: list[Edge], out: Any) -> None:
+        self.op, self.edges, self.number = op, edges, next(_numbers)
+        self.several = type(out) is not ParallelTensor
+        if self.several:
+            self.forms = [(shapes_of(output), output.dtype) for output in tensors_in(out)]
+        else:
+            self.forms = [(shapes_of(out), out.dtype)]
         self.saved: list[tuple[ParallelTensor, int]] = []  # each with its count of writes
-        self.several = False
 
 
 Node = tuple[Step, int]  # a step's result
@@ -37,7 +49,7 @@ Node = tuple[Step, int]  # a step's result
 
 class Recorder(Follower):
     def source(self, tensor: ParallelTensor) -> Node:
-        node = (Step("a source", [], [tensor]), 0)
+        node = (Step(alias, [], tensor), 0)
         self.follow(tensor, node)
         return node
 
@@ -50,24 +62,25 @@ class Recorder(Follower):
         edges: list[Edge],
         out: Any,
     ) -> list[Node]:
-        several = type(out) is not ParallelTensor
-        step = Step(op.name, edges, tensors_in(out) if several else (out,))
-        step.several = several
+        step = Step(op, edges, out)
         for index, (pullback, mark) in enumerate(edges):
             if len(pullback) > 1:
                 edges[index] = (self._keep(step, pullback), mark)
-        return [(step, index) for index in range(len(step.forms))]
+        return [(step, index) for index in range(len(step.forms))] if step.several else [(step, 0)]
 
-    def _keep(self, step: Step, pullback: Pullback) -> Pullback:
-        def keep(value: Any) -> Any:
-            if type(value) is not ParallelTensor:
-                return value.copy() if isinstance(value, np.ndarray) or on_gpu(value) else value
+    def _keep(self, step: Step, value: Any) -> Any:
+        """What a pullback saves, with host arrays copied and tensors' versions noted."""
+        kind = type(value)
+        if kind is ParallelTensor:
             if value._memory in self._writes and id(value) in self._views:
                 value = value.copy()  # a slice of an array that is being filled in
             step.saved.append((value, version_of(value)))
             return value
-
-        return tuple([v if type(v) in _PLAIN else substitute(v, keep) for v in pullback])
+        if kind is tuple or kind is list:
+            return kind([v if type(v) in _PLAIN else self._keep(step, v) for v in value])
+        if kind is slice or kind is dict:
+            return substitute(value, partial(self._keep, step))
+        return value.copy() if isinstance(value, np.ndarray) or on_gpu(value) else value
 
 
 _PLAIN = {Each, int, float, bool, str, type(None), FunctionType}
@@ -82,40 +95,98 @@ def fit(g: ParallelTensor, form: tuple[Each, np.dtype]) -> ParallelTensor:
     return g if g.dtype == dtype else g.astype(dtype)
 
 
+def _fit_array(g: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    if g.shape != shape:
+        g = sum_to.function(g, shape)
+    return g if g.dtype == dtype else g.astype(dtype)
+
+
+class _Pass:
+    """One backward pass. Steps are taken in reverse order, which is the same on every rank."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._pending: dict[Step, list[Any]] = {}
+        self._queue: list[tuple[int, Step]] = []
+        # With no layer to see them, pullbacks needn't be forwarded op by op.
+        self._bare = device.plain and not LAYERS.get()
+
+    def _cotangents(self, step: Step) -> list[Any]:
+        if (cotangents := self._pending.get(step)) is None:
+            cotangents = self._pending[step] = [None] * len(step.forms)
+            heapq.heappush(self._queue, (-step.number, step))
+        return cotangents
+
+    def add(self, node: Node, g: ParallelTensor) -> None:
+        step, index = node
+        cotangents, g = self._cotangents(step), fit(g, step.forms[index])
+        cotangents[index] = g if cotangents[index] is None else cotangents[index] + g
+
+    def _add_arrays(self, node: Node, parts: Sequence[Any]) -> None:
+        step, index = node
+        cotangents, (shapes, dtype) = self._cotangents(step), step.forms[index]
+        parts = list(map(_fit_array, parts, shapes.values, itertools.repeat(dtype)))
+        if cotangents[index] is not None:
+            parts = list(map(operator.add, cotangents[index]._parts, parts))
+        cotangents[index] = new_tensor(self._device, parts, True)
+
+    def _pull(self, step: Step, g: Any) -> None:
+        for (function, *saved), mark in step.edges:
+            pulled = function(g, *saved)
+            for node, piece in zip(mark, pulled) if type(mark) is list else ((mark, pulled),):
+                if node is not None and piece is not None:
+                    self.add(node, piece)
+
+    def _pull_arrays(self, step: Step, g: Any) -> None:
+        device = self._device
+        for (function, *saved), mark in step.edges:
+            if device.count == 1:
+                pulled = [function(*component((g, *saved), 0, []))]
+            else:
+                rows = [component((g, *saved), index, []) for index in range(device.count)]
+                size = sum(getattr(x, "size", 0) for x in rows[0] if type(x) is np.ndarray)
+                large = size >= step.op.threaded_from
+                pulled = device.on_each(partial(_call_row, function, rows), large)
+            for node, parts in zip(mark, zip(*pulled)) if type(mark) is list else ((mark, pulled),):
+                if node is not None and parts[0] is not None:
+                    self._add_arrays(node, parts)
+
+    def run(self, found: dict[Step, list[Any]], last: bool) -> None:
+        while self._queue:
+            step = heapq.heappop(self._queue)[1]
+            cotangents = self._pending.pop(step)
+            if step in found:
+                found[step] = cotangents
+            for tensor, version in step.saved:
+                if version_of(tensor) != version:
+                    raise GradientError(
+                        f"A value that the gradient of {step.op.bare_name} needs has been "
+                        "overwritten in place since. Write x = x + y instead of x += y, or copy it "
+                        "before the write."
+                    )
+            g = cotangents if step.several else cotangents[0]
+            if self._bare and not (step.op.joint or step.op.name == "custom_gradient"):
+                with setting(CURRENT, None):
+                    self._pull_arrays(step, g)
+            else:
+                self._pull(step, g)
+            if last:
+                step.edges, step.saved = [], []
+
+
+def _call_row(function: Any, rows: list[Args], index: int) -> Any:
+    return function(*rows[index])
+
+
 def backward(
     seeds: Sequence[tuple[Node, Any]], wanted: Sequence[Node | None], last: bool
 ) -> list[Any]:
-    """The cotangents of `wanted`, None for those that the seeds don't reach. Steps are taken in
-    reverse order, the same on every rank. If this is the `last` pass, each is freed when done."""
-    pending: dict[Step, list[Any]] = {}
-    queue: list[tuple[int, Step]] = []
+    """The cotangents of `wanted`, None for those that the seeds don't reach. If this is the `last`
+    pass, each step is freed when it is done."""
     found: dict[Step, list[Any]] = {node[0]: [] for node in wanted if node}
-
-    def add(node: Node, g: Any) -> None:
-        step, index = node
-        if (cotangents := pending.get(step)) is None:
-            cotangents = pending[step] = [None] * len(step.forms)
-            heapq.heappush(queue, (-step.number, step))
-        g = fit(g, step.forms[index])
-        cotangents[index] = g if cotangents[index] is None else cotangents[index] + g
-
-    for node, seed in seeds:
-        add(node, seed)
-    while queue:
-        step = heapq.heappop(queue)[1]
-        cotangents = pending.pop(step)
-        if step in found:
-            found[step] = cotangents
-        if any(version_of(tensor) != version for tensor, version in step.saved):
-            raise GradientError(
-                f"A value that the gradient of {step.name.lstrip('.')} needs has been overwritten "
-                "in place since. Write x = x + y instead of x += y, or copy it before the write."
-            )
-        for (function, *saved), mark in step.edges:
-            g = function(cotangents if step.several else cotangents[0], *saved)
-            for node, piece in zip(mark, g) if type(mark) is list else ((mark, g),):
-                if node is not None and piece is not None:
-                    add(node, piece)
-        if last:
-            step.edges, step.saved = [], []
+    if seeds:
+        walk = _Pass(seeds[0][1]._device)
+        for node, seed in seeds:
+            walk.add(node, seed)
+        walk.run(found, last)
     return [found[node[0]][node[1]] if node and found[node[0]] else None for node in wanted]

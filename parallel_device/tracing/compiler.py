@@ -1,6 +1,7 @@
 """Turns recorded steps into Python source: straight-line code on one component's arrays.
 
-The code is a generator. It yields at each joint op, and is sent its component's result.
+The code is a generator. Where there are several components, it yields at each joint op, and is
+sent its own result.
 """
 
 import re
@@ -50,9 +51,14 @@ class Source:
     """The code for one place, and the names that it uses."""
 
     def __init__(
-        self, steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value], place: Place
+        self,
+        steps: Sequence[Step],
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        device: Any,
+        place: Place,
     ) -> None:
-        self._place = place
+        self._device, self._place = device, place
         self._names: dict[str, Any] = {"__name__": "traced"}
         self._by_identity: dict[int, str] = {}
         last_use = {value: step for step in steps for value in (*step.gives, *step.reads)}
@@ -80,7 +86,12 @@ class Source:
     def _can_reuse(self, step: Step, value: Value) -> bool:
         """Whether the result can be written over this argument."""
         op = step.op
-        if self._place.gpu or not op.simple or op.ufunc.signature or op.ufunc is np.power:
+        if (
+            self._place.gpu
+            or not (op.simple and op.ufunc)
+            or op.ufunc.signature
+            or op.ufunc is np.power
+        ):
             return False
         if step.kwargs or step.writes or value not in step.reads or len(step.gives) != 1:
             return False
@@ -129,6 +140,12 @@ class Source:
     def _statement(self, step: Step, spare: Value | None) -> str:
         op, arguments = step.op, self._arguments(step.args, step.kwargs)
         target = f"{self._pattern(step, step.result)} = " if step.gives else ""
+        if op.transparent:
+            return target + arguments
+        if op.joint and self._device.direct:  # nobody else to wait for, so the code can call it
+            name = self._name(op.function, op.name)
+            row = f"({arguments}{',' * bool(arguments)})"
+            return f"{target}{name}({self._name(self._device, 'device')}, [{row}])[0]"
         if op.joint:
             call = f"yield {self._name(op.function, op.name)}, ({arguments}{',' * bool(arguments)})"
             return (

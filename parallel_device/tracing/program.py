@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -62,11 +63,12 @@ class Program:
             if type(item) is ParallelTensor and item._memory and item._memory.version != version
         ]
         fresh = {value for step in self._steps if step.op.fresh for value in step.gives}
-        self._marks = [
-            (not tensors[v].replicated, v not in fresh, device.gpus and is_scalar(tensors[v]))
-            for v in self._outputs
-        ]
         order = {value: i for i, value in enumerate(self._inputs + self._outputs)}
+        self._varying = [not tensors[value].replicated for value in self._outputs]
+        self._maybe_views = [order[value] for value in self._outputs if value not in fresh]
+        self._gpu_scalars = [
+            order[v] for v in self._outputs if device.gpus and is_scalar(tensors[v])
+        ]
         self._slots = [order[leaf] if type(leaf) is Value else -1 for leaf in self._leaves]
         self._threaded = any(
             sum(np.prod(shape) for value in step.reads for shape, _ in value.forms[:1])
@@ -75,7 +77,8 @@ class Program:
         )
         places = {place.index: place for place in device.places}
         self._sources = {
-            i: Source(self._steps, self._inputs, self._outputs, p) for i, p in places.items()
+            i: Source(self._steps, self._inputs, self._outputs, device, p)
+            for i, p in places.items()
         }
         compiled = {index: source.compile() for index, source in self._sources.items()}
         self._functions = [compiled[place.index] for place in device.places]
@@ -124,14 +127,12 @@ class Program:
         finally:
             if token:
                 CURRENT.reset(token)
-        for (varying, _, scalar), column in zip(self._marks, zip(*parts)):
-            known.append(new_tensor(device, list(column), varying))
-            if scalar:
-                freeze(known[-1])
-        for index, (_, maybe_view, _) in enumerate(self._marks, len(self._inputs)):
-            if maybe_view:
-                others = [t for t in known if type(t) is ParallelTensor and t is not known[index]]
-                link_views(known[index], others, ())
+        known += map(new_tensor, repeat(device), map(list, zip(*parts)), self._varying)
+        for index in self._gpu_scalars:
+            freeze(known[index])
+        for index in self._maybe_views:
+            others = [t for t in known if type(t) is ParallelTensor and t is not known[index]]
+            link_views(known[index], others, ())
         return self._result(known)
 
     def _drive(self, runs: list[Any]) -> list[Any]:

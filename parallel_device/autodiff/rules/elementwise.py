@@ -115,7 +115,7 @@ def elementwise_rule(partials: list[Any]) -> Rule:
         if options and options.get("where", True) is not True:
             raise unsupported("`where=` without `out=`")
         return [
-            partial and (partial, *[operand(values[i]) for i in need])
+            (partial, *[operand(values[i]) for i in need]) if need else partial and (partial,)
             for partial, need in zip(partials, needs)
         ]
 

@@ -14,7 +14,15 @@ import numpy as np
 from collectives.plan import along, split_bounds
 from parallel_device import ops, placing
 from parallel_device.autodiff import primitives
-from parallel_device.autodiff.primitives import Shape, each, is_basic, scatter, shapes_of, spread
+from parallel_device.autodiff.primitives import (
+    Shape,
+    beside,
+    each,
+    is_basic,
+    scatter,
+    shapes_of,
+    spread,
+)
 from parallel_device.autodiff.rules.table import (
     CONSTANT,
     RULES,
@@ -27,7 +35,6 @@ from parallel_device.autodiff.rules.table import (
     same,
     unsupported,
 )
-from parallel_device.dispatch import apply
 from parallel_device.ops import Op, primitive
 from parallel_device.tensor import ParallelTensor, tensors_in
 
@@ -35,7 +42,7 @@ Pullbacks = list[Pullback | None]
 
 
 def _applying(op: Op) -> Callable[..., Any]:
-    return lambda *args: apply(op, args)
+    return lambda g, *args: beside(g, op, g, *args)
 
 
 scatter_back, spread_to, sum_back = map(_applying, (scatter, spread, primitives.sum_to))
@@ -256,7 +263,7 @@ def _with_spare(shape: Shape) -> Shape:
 def _move_back(g: Any, function: Any, args: Any, kwargs: Any, data: Any, traced: int) -> Any:
     cotangents = g if isinstance(g, list) else [g]
     some = next(cotangent for cotangent in cotangents if cotangent is not None)
-    maps = apply(origins, (function, args, kwargs, data, traced), device=some._device)
+    maps = beside(some, origins, function, args, kwargs, data, traced)
     flat = each(some, _with_spare, args[traced])  # the last place takes what came from elsewhere
     total, *others = (scatter_back(c, m, flat) for c, m in zip(cotangents, maps) if c is not None)
     return sum(others, total)[:-1].reshape(args[traced])
