@@ -54,6 +54,21 @@ def _moved(place: Place, value: Any) -> Any:
     return place.put(value) if isinstance(value, np.ndarray) or on_gpu(value) else value
 
 
+def _with_host_integers(op: Op, args: Args) -> Args:
+    """Slice bounds and shapes must be known on the host, so a GPU's integer there is fetched."""
+
+    def fetch(value: Any) -> Any:
+        return int(to_host(value)) if on_gpu(value) and not value.ndim else value
+
+    if op.name in ("getitem", "setitem"):
+        items = args[1] if isinstance(args[1], tuple) else (args[1],)
+        index = tuple(substitute(item, fetch) if type(item) is slice else item for item in items)
+        return (args[0], index, *args[2:])
+    if op.name in ("zeros", "ones", "empty", "full", "eye", "identity") and args:
+        return (substitute(args[0], fetch), *args[1:])
+    return (args[0], *substitute(args[1:], fetch)) if op.bare_name == "reshape" else args
+
+
 def _operands(op: Op, place: Place, args: Args) -> Args:
     count = op.ufunc.nin if op.ufunc else 0 if op.ours or op.name in OWN_ARGUMENTS else 1
     return tuple(
@@ -81,7 +96,8 @@ def compute(op: Op, place: Place, args: Args, kwargs: Kwargs) -> Any:
     with place.scope():
         if _twins[op] is not None:
             try:
-                moved, named = substitute((args, kwargs), lambda value: _moved(place, value))
+                given = _with_host_integers(op, args)
+                moved, named = substitute((given, kwargs), lambda value: _moved(place, value))
                 result = _twins[op](*_operands(op, place, moved), **named)
             except (TypeError, NotImplementedError, AttributeError, ValueError) as error:
                 # CuPy lacks this argument or dtype; or the call is wrong, and NumPy will say so.

@@ -5,8 +5,9 @@ a pullback for each positional argument: a tuple `(function, *saved)`, for which
 `function(g, *saved)` is the argument's cotangent. Only what the followed arguments' pullbacks save
 is kept alive. Rules ignore broadcasting and dtypes: the tape sums and casts each cotangent to its
 argument's. A pullback must work on plain arrays as well as on tensors, unless its op is joint: when
-no layer is watching, the backward pass runs it on each component's own. For a list of arrays one pullback returns a list; an op with several results gets `g`
-as a list, with None for those that nothing depends on.
+no layer is watching, the backward pass runs it on each component's own. For a list of arrays one
+pullback returns a list; an op with several results gets `g` as a list, with None for those that
+nothing depends on.
 
 Forward mode needs no rules of its own. A `linear` op is applied to the tangent of its first
 argument, a `diagonal` one's pullback also pushes forward, and any other's pullback is transposed.

@@ -1,0 +1,118 @@
+"""One suite for every transport and layout.
+
+A test that takes `ranks` or `device` runs on 1 to 4 threads or components; under
+`mpiexec ... --only-mpi` it runs on the job's processes instead; and, marked `gpu`, on GPUs.
+"""
+
+import faulthandler
+import os
+import sys
+import time
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import collectives
+import parallel_device as par
+from collectives import launcher, places
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+GPUS = places.gpu_count()
+STDERR = os.dup(2)
+
+
+def under_mpi(config):
+    return config.getoption("--with-mpi") or config.getoption("--only-mpi")
+
+
+def pytest_generate_tests(metafunc):
+    mpi = [pytest.mark.mpi] if under_mpi(metafunc.config) else []
+    gpu = [*mpi, pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="there is no GPU")]
+    host_only = metafunc.definition.get_closest_marker("host_only")
+    if "ranks" in metafunc.fixturenames:
+        counts = ["world"] if mpi else [1, 2, 3, 4]
+        layouts = [pytest.param((n, False), marks=mpi, id=f"{n}") for n in counts]
+        if not host_only:
+            layouts += [pytest.param((n, True), marks=gpu, id=f"{n}-gpu") for n in counts[::2]]
+        metafunc.parametrize("ranks", layouts, indirect=True)
+    if "device" in metafunc.fixturenames:
+        counts = ["one-each", "uneven"] if mpi else ["1", "2", "3", "4"]
+        layouts = [pytest.param(name, marks=mpi) for name in counts]
+        if not host_only:
+            names = ["gpu-each"] if mpi else ["gpu-1", "gpu-3", "gpu-shared", "gpu-beside-cpu"]
+            layouts += [pytest.param(name, marks=gpu) for name in names]
+        metafunc.parametrize("device", layouts, indirect=True)
+
+
+class Ranks:
+    """Calls a function with each rank's communicator."""
+
+    def __init__(self, count, gpu):
+        self.count, self.gpu = count, gpu
+
+    def place(self, comm):
+        return places.open_gpu(comm.rank % GPUS) if self.gpu else places.HOST
+
+    def __call__(self, fn):
+        def on_place(comm):
+            with self.place(comm).scope():
+                fn(comm)
+
+        if self.count != "world":
+            collectives.run_threads(self.count, on_place)
+            return
+        comm = collectives.world().split(0)
+        on_place(comm)
+        collectives.world().barrier()
+        comm.close()
+
+
+@pytest.fixture
+def ranks(request):
+    return Ranks(*request.param)
+
+
+@pytest.fixture
+def device(request):
+    rank = collectives.world().rank
+    components = {
+        "one-each": lambda: 1,
+        "uneven": lambda: 1 + (rank == 0),
+        "gpu-each": lambda: [f"cuda:{rank % GPUS}"],
+        "gpu-1": lambda: ["cuda:0"],
+        "gpu-3": lambda: [f"cuda:{index % GPUS}" for index in range(3)],
+        "gpu-shared": lambda: ["cuda:0", "cuda:0"],
+        "gpu-beside-cpu": lambda: [f"cuda:{GPUS - 1}", "cpu"],
+    }.get(request.param, lambda: int(request.param))()
+    with par.ParallelDevice(components) as made:
+        yield made
+    made.close()
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def deadline(request):
+    marker = request.node.get_closest_marker("deadline")
+    faulthandler.dump_traceback_later(marker.args[0] if marker else 120, exit=True, file=STDERR)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+
+
+def pytest_runtest_logreport(report):
+    """A test that fails on one rank ends the job: the others would go on out of step."""
+    mpi = launcher.running_mpi()
+    if report.failed and mpi and mpi.COMM_WORLD.size > 1:
+        text = f"\n{report.longreprtext}\n{report.nodeid} failed on rank {mpi.COMM_WORLD.rank}\n"
+        os.write(2, text.encode())
+        sys.__stdout__.flush()
+        time.sleep(0.5)
+        mpi.COMM_WORLD.Abort(1)
