@@ -4,10 +4,12 @@ A test that takes `ranks` or `device` runs on 1 to 4 threads or components; unde
 `mpiexec ... --only-mpi` it runs on the job's processes instead; and, marked `gpu`, on GPUs.
 """
 
+import contextlib
 import faulthandler
 import os
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +23,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+with contextlib.suppress(ImportError):
+    import cupy  # noqa: F401  (the stand-in has no driver by which to be found)
 
 GPUS = places.gpu_count()
 STDERR = os.dup(2)
@@ -116,3 +121,10 @@ def pytest_runtest_logreport(report):
         sys.__stdout__.flush()
         time.sleep(0.5)
         mpi.COMM_WORLD.Abort(1)
+
+
+@pytest.fixture
+def shared_folder(tmp_path):
+    """Rank 0's temporary folder, on every rank."""
+    name = collectives.world().broadcast(np.frombuffer(bytes(tmp_path), np.uint8))
+    return Path(os.fsdecode(name.tobytes()))

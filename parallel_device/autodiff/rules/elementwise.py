@@ -99,7 +99,7 @@ PARTIALS: dict[str, list[Any]] = {
     "nan_to_num": [lambda g, x: np.where(np.isfinite(x), g, 0)],
     "where": [CONSTANT, lambda g, x: np.where(x, g, 0), lambda g, x: np.where(x, 0, g)],
     "sign floor ceil rint trunc fix round around spacing imag": [CONSTANT],
-    "zeros_like ones_like empty_like": [CONSTANT],
+    "zeros_like ones_like": [CONSTANT],
 }
 
 

@@ -122,12 +122,13 @@ def _own_index(shape: Shape, axis: int, count: int, rank: int) -> Any:
     return along(axis, *split_bounds(shape[axis], count, rank))
 
 
+def _own_piece_back(g: Any, shapes: Any, axis: int, count: int, ranks: Any) -> Any:
+    return scatter_back(g, each(g, _own_index, shapes, axis, count, ranks), shapes)
+
+
 @rule(placing.own_piece, linear=True)
 def _own_piece(out: Any, x: Any, axis: int, count: int, ranks: Any, places: Any) -> Pullbacks:
-    def back(g: Any, shapes: Any) -> Any:
-        return scatter_back(g, each(g, _own_index, shapes, axis, count, ranks), shapes)
-
-    return [(back, shapes_of(x))]
+    return [(_own_piece_back, shapes_of(x), axis, count, ranks)]
 
 
 def _piece_index(axis: int, position: int, *shapes: Shape) -> Any:
@@ -287,7 +288,7 @@ MOVERS = {
     (
         0,
     ): "tile repeat roll rollaxis flip fliplr flipud rot90 diag diagflat diagonal tril triu take "
-    "take_along_axis compress delete resize split array_split hsplit vsplit dsplit unstack "
+    "take_along_axis compress delete split array_split hsplit vsplit dsplit unstack "
     "linalg.diagonal",
     (0, 2): "insert",
 }
@@ -295,8 +296,8 @@ for _data, _names in MOVERS.items():
     for _key in keys_of(tuple(_names.split())):
         RULES[_key] = _moving_rule(_key, _data)
 RULES[np.compress] = _moving_rule(np.compress, (1,))
-_windows = np.lib.stride_tricks.sliding_window_view
-RULES[_windows] = _moving_rule(_windows, (0,))
+for _key in (np.resize, np.lib.stride_tricks.sliding_window_view):
+    RULES[_key] = _moving_rule(_key, (0,))
 
 
 @rule("pad")

@@ -1,0 +1,133 @@
+"""par.function gives the eager result."""
+
+import numpy
+import pytest
+
+import parallel_device as par
+import parallel_device.numpy as np
+from collectives.places import to_host
+from parallel_device import nn
+from tests.gradients.test_rules import ARGUMENTS, CASES, WRITES, function_of, listed
+from tests.support import assert_same, values
+
+pytestmark = [pytest.mark.filterwarnings("error:par.function"), pytest.mark.filterwarnings("ignore:CuPy")]
+
+
+def counted(f):
+    def counting(*args, **kwargs):
+        traced.calls += 1
+        return f(*args, **kwargs)
+
+    traced = par.function(counting)
+    traced.calls = 0
+    return traced
+
+
+def assert_equal_tensors(device, ours, eager):
+    for a, b in zip(ours, eager, strict=True):
+        assert a.replicated == b.replicated
+        for left, right in zip(device.unpack(a), device.unpack(b)):
+            assert_same(left, to_host(right), exact=True)
+
+
+@pytest.mark.parametrize("width", [4, 300])
+def test_a_training_step(device, width):
+    def loss(params, x, y):
+        return par.all_reduce(nn.cross_entropy(nn.relu(x @ params["w"]) @ params["v"], y).sum())
+
+    def step(params, x, y, rate):
+        value, grads = par.value_and_grad(loss)(params, x, y)
+        return [value, *(params[key] - rate * grads[key] for key in params)]
+
+    traced = counted(step)
+    for seed in range(3):
+        params = device.replicate({"w": values(seed, (width, width)), "v": values(seed, (width, 3))})
+        data = device.shard((values(seed + 5, (9, width)), numpy.arange(seed, seed + 9) % 3))
+        assert_equal_tensors(device, traced(params, *data, rate=0.1), step(params, *data, rate=0.1))
+    assert traced.calls == 1 and "matmul" in str(traced)
+
+
+@pytest.mark.parametrize("statement", [False, True])
+def test_every_rule_replays(statement):
+    for code in listed(WRITES if statement else CASES):
+        f = function_of(code, statement)
+        eager = par.grad(lambda *xs, f=f: f(*xs).sum(), (0, 1, 2))
+        traced = counted(eager)
+        for arguments in (ARGUMENTS, [1.1 - x for x in ARGUMENTS]):
+            for ours, right in zip(traced(*arguments), eager(*arguments)):
+                numpy.testing.assert_array_equal(ours, right, err_msg=code)
+        assert traced.calls == 1
+
+
+def test_value_dependent_shapes_and_uneven_collectives_replay(device):
+    def step(x):
+        return par.value_and_grad(lambda x: (par.all_gather(x[x > 0]) ** 2).sum())(x)
+
+    traced = counted(step)
+    for seed in range(3):
+        x = device.shard(values(seed, 11))
+        assert_equal_tensors(device, traced(x), step(x))
+    assert traced.calls == 1
+
+
+def test_a_replay_repeats_writes_and_draws_and_reads_closures_afresh(device):
+    total, scale, generator = np.zeros(2), np.ones(()), np.random.default_rng(0)
+
+    @counted
+    def add(x):
+        total[...] += scale * generator.random(2)
+        x += device.device_ids
+        return x[:1]
+
+    reference, expected = numpy.random.default_rng(0), 0
+    for turn in range(1, 4):
+        scale[...], x = turn, np.zeros(2)
+        view = add(x)
+        view += 1
+        expected = expected + turn * reference.random(2)
+        assert not x.replicated
+        assert device.unshard(x[:1]).tolist() == [rank + 1 for rank in range(device.size)]
+    assert_same(numpy.asarray(total), expected)
+    assert add.calls == 1
+
+
+def test_a_replay_can_be_differentiated(device):
+    x = device.shard(values(0, 5))
+    traced = counted(lambda w: par.all_reduce(np.sin(x * w).sum()) * par.stop_gradient(w))
+    for w in (1.0, 2.0, 3.0):
+        assert float(par.grad(traced)(w)) == pytest.approx(w * values(0, 5) @ numpy.cos(values(0, 5) * w))
+    assert traced.calls == 1
+
+
+@pytest.mark.parametrize("f", [lambda x: x * 2 if x.sum() > 0 else x, lambda x: x * len(x[x > 0])])
+def test_reading_a_value_stays_eager_with_one_warning(f):
+    traced = par.function(f)
+    with pytest.warns(UserWarning, match=r"test_function.py:\d+") as caught:
+        for x in ([1.0, 2.0], [-1.0, -2.0], [3.0, -1.0, 1.0]):
+            assert_same(traced(numpy.array(x)), f(numpy.array(x)))
+    assert len(caught) == 1
+
+
+def test_the_signature_and_the_bounded_cache():
+    traced = counted(lambda x, k: x * k)
+    for k in (1, 1.0, True, 1):
+        assert_same(traced(numpy.arange(2), k), numpy.arange(2) * k)
+    assert traced.calls == 3
+    with pytest.warns(UserWarning, match="traced anew"):
+        for k in range(100):
+            traced(numpy.arange(2), k)
+    assert str(traced).count("def ") == 32
+
+
+def test_an_error_in_a_replay_names_the_line_and_dead_code_is_dropped():
+    @par.function
+    def pick(x, i):
+        np.tanh(x)
+        par.all_reduce(x)
+        return x[i]
+
+    with par.ParallelDevice(2) as device:
+        pick(np.ones(2), device.pack([0, 1]))
+        with pytest.raises(IndexError, match=f"(?s)device 1.*py:{pick.__wrapped__.__code__.co_firstlineno + 4}"):
+            pick(np.ones(2), device.pack([0, 2]))
+    assert "all_reduce" in str(pick) and "tanh" not in str(pick)

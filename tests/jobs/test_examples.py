@@ -1,0 +1,37 @@
+"""The examples, and the code in the docs."""
+
+import re
+import sys
+
+import pytest
+
+from tests.support import ROOT, mpirun, run
+
+pytestmark = pytest.mark.job
+
+
+@pytest.mark.parametrize("name", ["tensor_parallel", "kmeans", "heat", "with_mpi4py"])
+def test_three_devices_give_the_serial_answer(tmp_path, name):
+    script = ROOT / f"examples/{name}.py"
+    serial, parallel = mpirun(1, script, cwd=tmp_path), mpirun(3, script, cwd=tmp_path)
+    assert (serial.status, parallel.status, parallel.errors) == (0, 0, "")
+    assert serial.out == parallel.out != ""
+    assert name != "heat" or (tmp_path / "heat.png").exists()
+
+
+def test_digits_stopped_on_two_ranks_and_resumed_on_three(tmp_path):
+    command = (ROOT / "examples/digits.py", "--checkpoint", tmp_path)
+    assert mpirun(2, *command, "--steps", 150).status == 0
+    job = mpirun(3, *command)
+    assert float(re.search(r"accuracy: (.*)%", job.out)[1]) >= 95
+    assert float(job.out.split()[-1]) < 1e-9
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs(tmp_path, page):
+    (script := tmp_path / "page.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())))
+    job = run([sys.executable, script], cwd=tmp_path)
+    assert (job.status, job.errors) == (0, "")
