@@ -83,9 +83,8 @@ def storage(device: par.ParallelDevice, folder: str, mebibytes: int) -> None:
     ):
         tracemalloc.start()
         call()
-        print(
-            f"  extra memory of {name}: {tracemalloc.get_traced_memory()[1] / whole.nbytes - needed:.1%}"
-        )
+        extra = tracemalloc.get_traced_memory()[1] / whole.nbytes - needed
+        print(f"  extra memory of {name}: {extra:.1%}")
         tracemalloc.stop()
 
 

@@ -81,13 +81,11 @@ def compare(device: par.ParallelDevice, widths: list[int], batch: int) -> None:
             np.testing.assert_allclose(np.asarray(ours), right, atol=1e-6)
     base, *peaks = map(peak_memory, calls)
     if comm.rank == 0:
-        print(
-            f"{'-'.join(map(str, widths))}, batch {batch}: {statistics.median(hand) * 1e6:.0f} us by hand"
-        )
+        network = "-".join(map(str, widths))
+        print(f"{network}, batch {batch}: {statistics.median(hand) * 1e6:.0f} us by hand")
         for name, times, peak in zip(("par.grad", "par.function"), others, peaks):
-            print(
-                f"  {name:13}{median_ratio(times, hand):.2f}x the time, {peak / base:.2f}x the memory"
-            )
+            ratio = median_ratio(times, hand)
+            print(f"  {name:13}{ratio:.2f}x the time, {peak / base:.2f}x the memory")
 
 
 if __name__ == "__main__":

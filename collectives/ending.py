@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 from collectives import launcher, profile
 from collectives.errors import CollectiveError, is_ours, summarise
-from collectives.post.lookout import Wait
 from collectives.post.office import Office
 from collectives.threaded import LEFT_EARLY, secondariness
 from collectives.transports.processes import ProcessFabric
@@ -74,7 +73,7 @@ def _leave(notice: dict[str, Any]) -> None:
     letters may still have to be delivered."""
     members, _members[:] = list(_members), []
     for office, _ in members:
-        office.wait(Wait("parked", office.idle, polled=True))
+        office.prepare_to_leave()
     widest = max((office for office, _ in members), key=lambda office: office.size, default=None)
     if widest and profile.timeline is not None:
         widest.tell({"timeline": profile.export()}, [0])

@@ -11,7 +11,6 @@ from collectives.communicator import Communicator
 from collectives.errors import CollectiveError, MismatchError, PeerError, summarise
 from collectives.group import Group
 from collectives.post.links import LocalLink
-from collectives.post.lookout import Wait
 from collectives.post.office import Office
 from collectives.transports.threads import ThreadFabric
 
@@ -52,7 +51,7 @@ def run_threads(n: int, fn: Callable[[Communicator], T], timeout: float | None =
         try:
             comm = Communicator(Group(office, fabric, context, range(n), seconds))
             results[office.address] = fn(comm)
-            office.wait(Wait("parked", office.idle, polled=True))
+            office.prepare_to_leave()
             office.leave("has returned", advice=LEFT_EARLY)
         except BaseException as error:
             failures.append((office.address, error))

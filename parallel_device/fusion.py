@@ -133,6 +133,7 @@ def all_reduce_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]
             with place.scope():
                 buffers.append(place.xp.concatenate([xs[slot[0]].ravel() for slot in slots]))
         totals = _reduce(device, buffers, True, op, groups, layout)
-        for result, total, row in zip(results, totals, rows):
-            _unfuse(total, slots, row[0], result)
+        for result, total, row, place in zip(results, totals, rows, places):
+            with place.scope():
+                _unfuse(total, slots, row[0], result)
     return results

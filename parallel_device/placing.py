@@ -9,7 +9,7 @@ import numpy as np
 from collectives import MismatchError
 from collectives.call import axis_in, bad_call
 from collectives.errors import name_ranks, user_line
-from collectives.places import Place, may_overlap, on_gpu
+from collectives.places import Place, may_overlap, on_gpu, place_of
 from collectives.plan import along, split_bounds
 from parallel_device import nests
 from parallel_device.communication import MOVE, move, on_leaves, share
@@ -133,7 +133,8 @@ def unpack(device: Components, nest: Any) -> list[Any]:
 
 @primitive(fresh=True, raw=True)
 def own_piece(x: Any, axis: int, count: int, rank: int, place: Place) -> Any:
-    return place.put(x[along(axis, *split_bounds(x.shape[axis], count, rank))], copy=True)
+    with place_of(x).scope():
+        return place.put(x[along(axis, *split_bounds(x.shape[axis], count, rank))], copy=True)
 
 
 class Fingerprint:

@@ -173,9 +173,11 @@ class Office:
         else:
             self.bell.wait(seen, min(idle / 32, LONGEST_SLEEP))
 
-    def idle(self) -> bool:
-        """Whether no collective is in progress, as an async one may be."""
-        return not any(group.gate.busy and group.gate.open for group in list(self.groups.values()))
+    def prepare_to_leave(self) -> None:
+        """Let async collectives finish."""
+        self.orphans.clear()  # that the member has left says more than that they were closed
+        gates = [group.gate for group in list(self.groups.values())]
+        self.wait(Wait("parked", lambda: not any(g.busy and g.open for g in gates), polled=True))
 
     def close_groups(self, quietly: bool = False) -> None:
         with self.lock:

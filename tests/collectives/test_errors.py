@@ -70,7 +70,10 @@ def test_many_ranks_are_named_together():
 DEADLOCKS = {
     "cycle": lambda comm: comm.recv((comm.rank + 1) % comm.size),
     "recv and collective": lambda comm: comm.recv(0) if last(comm) else comm.all_reduce(np.ones(2)),
-    "tags": lambda comm: (comm.send(1, comm.size - 1 - comm.rank, 1), comm.recv(comm.size - 1 - comm.rank, 2)),
+    "tags": lambda comm: (
+        comm.send(1, comm.size - 1 - comm.rank, 1),
+        comm.recv(comm.size - 1 - comm.rank, 2),
+    ),
     "async": lambda comm: comm.recv(0) if last(comm) else comm.all_reduce_async(1).wait(),
 }
 
@@ -78,7 +81,9 @@ DEADLOCKS = {
 @pytest.mark.parametrize("what", DEADLOCKS)
 def test_a_deadlock_is_found_and_later_calls_raise_at_once(ranks, what):
     def check(comm):
-        with pytest.raises(DeadlockError, match=r"rank \d waits in .* at .*test_errors.py:\d+ for rank"):
+        with pytest.raises(
+            DeadlockError, match=r"rank \d waits in .* at .*test_errors.py:\d+ for rank"
+        ):
             DEADLOCKS[what](comm)
         with pytest.raises(CollectiveError):
             comm.barrier()

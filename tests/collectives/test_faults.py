@@ -18,7 +18,10 @@ def play(parent, seed, longest=40_000):
     comm, rng = parent.split(0), np.random.default_rng(seed)
     rank, size = comm.rank, comm.size
     for step in range(25):
-        action, victim = rng.choice(["call", "call", "ring", "big", "mismatch", "bad"]), rng.integers(size)
+        action, victim = (
+            rng.choice(["call", "call", "ring", "big", "mismatch", "bad"]),
+            rng.integers(size),
+        )
         length = int(np.exp(rng.uniform(0, np.log(longest))))
         time.sleep(rng.choice([0, 0, 0.001, 0.005]) * (rank == victim))
         if action == "call":
@@ -26,19 +29,35 @@ def play(parent, seed, longest=40_000):
             result = getattr(comm, name)(xs[rank], **settings)
             assert result is None if expected is None else assert_same(result, expected) is None
         elif action == "ring":
-            x = comm.sendrecv(values(step + rank, length), (rank + 1) % size, (rank - 1) % size, step)
+            x = comm.sendrecv(
+                values(step + rank, length), (rank + 1) % size, (rank - 1) % size, step
+            )
             assert_same(x, values(step + (rank - 1) % size, length), exact=True)
         elif action == "big":
-            assert_same(comm.all_reduce(np.arange(length) + rank), np.arange(length) * size + sum(range(size)))
+            assert_same(
+                comm.all_reduce(np.arange(length) + rank),
+                np.arange(length) * size + sum(range(size)),
+            )
         elif size > 1:
             own = ValueError if action == "bad" and rank == victim else MismatchError
             with pytest.raises(own):
-                comm.all_reduce(np.ones(length), "sum" if rank != victim else action == "bad" or "min")
-    ending, victim = rng.choice(["none", "close", "deadlock"], p=[0.5, 0.4, 0.1]), rng.integers(size)
+                comm.all_reduce(
+                    np.ones(length), "sum" if rank != victim else action == "bad" or "min"
+                )
+    ending, victim = (
+        rng.choice(["none", "close", "deadlock"], p=[0.5, 0.4, 0.1]),
+        rng.integers(size),
+    )
     if ending == "close" and rank == victim:
         comm.close()
     if ending != "none":
-        error = DeadlockError if ending == "deadlock" else CollectiveError if rank == victim else PeerError
+        error = (
+            DeadlockError
+            if ending == "deadlock"
+            else CollectiveError
+            if rank == victim
+            else PeerError
+        )
         with pytest.raises(error):
             comm.recv((rank + 1) % size, 99) if rank == victim else comm.all_gather(rank)
     parent.barrier()

@@ -43,7 +43,11 @@ def test_sendrecv_with_late_ranks_and_other_messages_in_the_way(ranks):
     def check(comm):
         (after, before), rng = neighbours(comm), np.random.default_rng(3)
         for turn in range(60):
-            length, late, extra = rng.choice([1, 3000, 20_000, 300_000]), rng.integers(8), turn % 4 == 0
+            length, late, extra = (
+                rng.choice([1, 3000, 20_000, 300_000]),
+                rng.integers(8),
+                turn % 4 == 0,
+            )
             time.sleep(0.006 * (late == comm.rank))
             if extra:
                 comm.send(turn, after, tag=1)

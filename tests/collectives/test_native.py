@@ -53,7 +53,9 @@ def test_damaged_slots_are_refused_or_harmless(rng):
         thread.start()
         while not memory[128]:  # the root's slot for round 1
             time.sleep(0)
-        memory[128 + int(rng.choice([*range(8, 19), *range(24, 32), *range(64, 88)]))] ^= int(rng.integers(1, 256))
+        memory[128 + int(rng.choice([*range(8, 19), *range(24, 32), *range(64, 88)]))] ^= int(
+            rng.integers(1, 256)
+        )
         try:
             result = other.broadcast(None, 0, None)
             assert result is False or result.tolist() == [[0, 1, 2], [3, 4, 5]]

@@ -40,7 +40,11 @@ def random_call(rng, comm):
     shape = list(rng.choice([0, 1, 2, 3, 5, 8], rng.integers(splits, 4), p=[0.05, *[0.19] * 5]))
     if shape and rng.random() < 0.15:
         shape[0] = int(rng.choice([700, 9001]))
-    dtype, op, root = DTYPES[rng.integers(len(DTYPES))], str(rng.choice(OPS)), int(rng.integers(size))
+    dtype, op, root = (
+        DTYPES[rng.integers(len(DTYPES))],
+        str(rng.choice(OPS)),
+        int(rng.integers(size)),
+    )
     axis, other = (int(a) for a in rng.integers(-len(shape), max(len(shape), 1), 2))
     shapes = [list(shape) for _ in range(size)]
     if shape and name in ("all_gather", "gather", "all_to_all") and rng.random() < 0.5:
@@ -72,7 +76,11 @@ def random_call(rng, comm):
 
 def test_random_calls_in_any_layout(ranks):
     def play(comm):
-        rng, own, place = np.random.default_rng(1), np.random.default_rng(comm.rank), ranks.place(comm)
+        rng, own, place = (
+            np.random.default_rng(1),
+            np.random.default_rng(comm.rank),
+            ranks.place(comm),
+        )
         for _ in range(120 if ranks.gpu else 400):
             name, settings, xs, expected = random_call(rng, comm)
             layout = own.choice(list(LAYOUTS)) if rng.random() < 0.5 else "plain"
@@ -100,7 +108,9 @@ def test_every_rank_gets_the_same_bits_at_every_size(ranks, length):
         x = place.put(xs[comm.rank], copy=True)
         total = to_host(comm.all_reduce(x))
         assert_same(total, sum(xs))
-        assert all(np.array_equal(row, total) for row in to_host(comm.all_gather(place.put(total[None]))))
+        assert all(
+            np.array_equal(row, total) for row in to_host(comm.all_gather(place.put(total[None])))
+        )
         assert_same(comm.broadcast(x, comm.size - 1), xs[-1], exact=True)
         assert_same(comm.reduce_scatter(x), np.array_split(total, comm.size)[comm.rank])
         pieces = [np.array_split(each, comm.size)[comm.rank] for each in xs]
@@ -141,7 +151,9 @@ def test_dtype_rules(ranks):
         n, put = comm.size, ranks.place(comm).put
         wrapped = np.full(300, 100 * n).astype(np.int8)
         assert_same(comm.all_reduce(put(np.full(300, 100, np.int8))), wrapped)
-        assert_same(comm.all_reduce(put(np.full(3, 60000, "f2")), "mean"), np.full(3, 60000, "f2"), True)
+        assert_same(
+            comm.all_reduce(put(np.full(3, 60000, "f2")), "mean"), np.full(3, 60000, "f2"), True
+        )
         assert_same(comm.all_reduce(put(np.array([True, comm.rank == 0]))), np.array([n, 1]))
         assert_same(comm.all_reduce(put(np.int8(comm.rank)), "mean"), np.float64((n - 1) / 2))
 

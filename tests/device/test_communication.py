@@ -28,7 +28,11 @@ def test_each_collective(device, call):
         (lambda x: par.all_reduce(x, "mean"), even, [sum(even) / n] * n),
         (lambda x: par.all_reduce(x, groups=groups), even, [sum(even[r] for r in g) for g in own]),
         (par.all_gather, ragged, [np.concatenate(ragged)] * n),
-        (lambda x: par.all_gather(x, groups=groups), ragged, [np.vstack([ragged[r] for r in g]) for g in own]),
+        (
+            lambda x: par.all_gather(x, groups=groups),
+            ragged,
+            [np.vstack([ragged[r] for r in g]) for g in own],
+        ),
         (lambda x: par.reduce_scatter(x, "max", 1), even, np.array_split(np.max(even, 0), n, 1)),
         (lambda x: par.broadcast(x, n - 1), ragged, [ragged[-1]] * n),
         (lambda x: par.all_to_all(x, 1, 0), ragged, np.array_split(np.concatenate(ragged), n, 1)),
@@ -41,7 +45,9 @@ def test_each_collective(device, call):
 
 def test_which_results_are_replicated(device):
     x, everyone = device.device_ids[None] * 1.0, [range(device.size)]
-    assert all(f(x).replicated for f in (par.all_reduce, par.all_gather, par.broadcast, par.exact_sum))
+    assert all(
+        f(x).replicated for f in (par.all_reduce, par.all_gather, par.broadcast, par.exact_sum)
+    )
     others = [f(x) for f in (par.reduce_scatter, par.all_to_all, par.shift)]
     assert not any(t.replicated for t in (*others, par.all_reduce(x, groups=everyone)))
     assert int(par.all_reduce(1)) == device.size

@@ -12,15 +12,24 @@ from numpy.testing import overrides
 import parallel_device as par
 from tests.support import ROOT, values
 
-for _module in ("fft", "lib.recfunctions", "lib.scimath", "linalg", "polynomial", "strings", "char"):
+for _module in (
+    "fft",
+    "lib.recfunctions",
+    "lib.scimath",
+    "linalg",
+    "polynomial",
+    "strings",
+    "char",
+):
     importlib.import_module(f"numpy.{_module}")
 
 # Tried in turn: the first that NumPy accepts is used. `f` is the function; see `operands`.
 GENERAL = """
 f(m) | f(m, n) | f(v) | f(v, w) | f(i) | f(i, j) | f(b) | f(m, 1) | f(v, 1) | f(m, i) | f(m, i, 1)
-f(v, w, v) | f(m, 0, 1) | f([m, n]) | f(s) | f(s, t) | f(s, 9) | f(s, i) | f(s, t, t) | f(d) | f(d, d)
-f(r) | f(r, r) | f(cube) | f(cube, 1) | f(m, (1, 16)) | f(m, v) | f(b, v) | f(v, b, w) | f(m, v, v)
-f(s, t, 0, 5) | f(s, t, t, 1) | f(s, 0, 2, 1) | f(v, w, m) | f(v, w, v, cube) | f(m, m, 1)
+f(v, w, v) | f(m, 0, 1) | f([m, n]) | f(s) | f(s, t) | f(s, 9) | f(s, i) | f(s, t, t) | f(d)
+f(d, d) | f(r) | f(r, r) | f(cube) | f(cube, 1) | f(m, (1, 16)) | f(m, v) | f(b, v) | f(v, b, w)
+f(m, v, v) | f(s, t, 0, 5) | f(s, t, t, 1) | f(s, 0, 2, 1) | f(v, w, m) | f(v, w, v, cube)
+f(m, m, 1)
 """
 SPECIAL = {
     "apply_along_axis": "f(np.sum, 0, m)",
@@ -67,7 +76,8 @@ SPECIAL = {
     **dict.fromkeys(("_center", "_ljust", "_rjust"), "f(s, i, t, out=s.astype('U9'))"),
     **dict.fromkeys(("_partition", "_rpartition"), "f(s.astype('T'), t.astype('T'))"),
     **dict.fromkeys(
-        ("_partition_index", "_rpartition_index"), "f(s, t, i * 0, out=(s.copy(), s.copy(), s.copy()))"
+        ("_partition_index", "_rpartition_index"),
+        "f(s, t, i * 0, out=(s.copy(), s.copy(), s.copy()))",
     ),
     "astype": "f(v, 'f4')",
     "result_type": "f(v, i)",
@@ -78,7 +88,15 @@ SPECIAL = {
     **dict.fromkeys(("save", "savez", "savez_compressed", "savetxt"), "f(file, m)"),
 }
 # They give one value for Python or a file, so they are tried on a replicated tensor.
-REPLICATED = {"save", "savez", "savez_compressed", "savetxt", "array2string", "array_repr", "array_str"}
+REPLICATED = {
+    "save",
+    "savez",
+    "savez_compressed",
+    "savetxt",
+    "array2string",
+    "array_repr",
+    "array_str",
+}
 
 
 def operands(seed):
@@ -123,7 +141,9 @@ def exercise(device, function):
     name = function.__name__
     seeds = (0, 0) if name in REPLICATED else (0, 1)
     for code in [SPECIAL.get(name, "1 / 0"), *GENERAL.strip().replace("\n", "|").split("|")]:
-        spaces = [{**operands(seed), "f": function, "np": np, "file": io.BytesIO()} for seed in seeds]
+        spaces = [
+            {**operands(seed), "f": function, "np": np, "file": io.BytesIO()} for seed in seeds
+        ]
         before = copy.deepcopy([{key: space[key] for key in operands(0)} for space in spaces])
         try:
             expected = [eval(code.strip(), space) for space in spaces]
@@ -142,7 +162,9 @@ def exercise(device, function):
 
 
 def test_all_of_numpy():
-    functions = overrides.get_overridable_numpy_array_functions() | overrides.get_overridable_numpy_ufuncs()
+    functions = (
+        overrides.get_overridable_numpy_array_functions() | overrides.get_overridable_numpy_ufuncs()
+    )
     device, left = par.ParallelDevice(2), {}
     for function in functions:
         with warnings.catch_warnings():
@@ -159,7 +181,9 @@ def test_all_of_numpy():
 
 
 def test_every_method_and_attribute_exists():
-    assert not [name for name in dir(np.ndarray) if name[0] != "_" and not hasattr(par.ParallelTensor, name)]
+    assert not [
+        name for name in dir(np.ndarray) if name[0] != "_" and not hasattr(par.ParallelTensor, name)
+    ]
 
 
 def test_a_function_that_numpy_adds_later_is_forwarded():

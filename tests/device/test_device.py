@@ -107,7 +107,9 @@ def test_scikit_learn_runs_inside_run():
 
     x = values(0, (20, 2))
     with par.ParallelDevice(2) as device:
-        fitted = device.run(lambda x, y: LinearRegression().fit(x, y).coef_, *device.shard((x, x @ [1, 2])))
+        fitted = device.run(
+            lambda x, y: LinearRegression().fit(x, y).coef_, *device.shard((x, x @ [1, 2]))
+        )
         assert_holds(device, fitted, [numpy.array([1.0, 2.0])] * 2)
 
 

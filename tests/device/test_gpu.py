@@ -19,7 +19,11 @@ stand_in = pytest.mark.skipif(not hasattr(cupy, "IS_STAND_IN"), reason="needs th
 
 @pytest.mark.parametrize(
     ("components", "way"),
-    [(["cuda:0"], "nccl"), (["cuda:0", "cuda:0"], "threads+staged"), (["cuda:0", "cpu"], "threads+staged")],
+    [
+        (["cuda:0"], "nccl"),
+        (["cuda:0", "cuda:0"], "threads+staged"),
+        (["cuda:0", "cpu"], "threads+staged"),
+    ],
 )
 def test_the_way_taken_is_shown(components, way):
     with par.ParallelDevice(components) as device:
@@ -119,7 +123,9 @@ def test_the_stand_in_fails_where_hardware_would(monkeypatch):
         "Implicit": lambda: numpy.asarray(x),
         "NumPy array": lambda: x + numpy.ones(2),
         "data type": lambda: alone.allReduce(x.data.ptr, x.data.ptr, 1, 99, 0, stream),
-        "too short": lambda: alone.allReduce(x.data.ptr, x.data.ptr, 3, nccl.NCCL_FLOAT64, 0, stream),
+        "too short": lambda: alone.allReduce(
+            x.data.ptr, x.data.ptr, 3, nccl.NCCL_FLOAT64, 0, stream
+        ),
         "called a transfer of 1": unequal_counts,
         "block for ever": lambda: alone.recv(x.data.ptr, 1, nccl.NCCL_FLOAT64, 0, stream),
         "duplicate": lambda: sharing_a_gpu(nccl.get_unique_id()),
@@ -134,14 +140,18 @@ PAIR = """
     import cupy, numpy, collectives
     comm = collectives.world()
     total = comm.all_reduce(cupy.arange(3.0) + comm.rank)
-    assert total.get().tolist() == [1, 3, 5] and comm.broadcast(None if comm.rank else total).get()[1] == 3
-    print(comm.transport)
+    assert total.get().tolist() == [1, 3, 5]
+    assert comm.broadcast(None if comm.rank else total).get()[1] == 3
+    print(f" {comm.transport} ")
 """
 
 
 @pytest.mark.parametrize(
     ("environment", "way"),
-    [({}, "shm+staged"), ({"PARALLEL_DEVICE_TRANSPORT": "nccl", "NCCL_MULTI_RANK_GPU_ENABLE": "1"}, "nccl")],
+    [
+        ({}, "shm+staged"),
+        ({"PARALLEL_DEVICE_TRANSPORT": "nccl", "NCCL_MULTI_RANK_GPU_ENABLE": "1"}, "nccl"),
+    ],
 )
 def test_two_processes_on_one_gpu(tmp_path, environment, way):
     job = mpirun(2, write_script(tmp_path, PAIR), environment=environment)
@@ -150,16 +160,35 @@ def test_two_processes_on_one_gpu(tmp_path, environment, way):
 
 @stand_in
 def test_missing_parts_are_named_or_worked_around():
-    code = "import cupy, parallel_device as par; d = par.ParallelDevice(%s); par.all_reduce(d.device_ids); print(d)"
+    code = "import cupy, parallel_device as par; d = par.ParallelDevice(%s); "
+    code += "par.all_reduce(d.device_ids); print(d)"
     no_driver = {"FAKE_GPU_COUNT": "0"}
     assert "driver" in run([sys.executable, "-c", code % "['cuda:0']"], no_driver).errors
     assert "cpu:0" in run([sys.executable, "-c", code % ""], no_driver).out
-    assert "cuda:3, over threads+staged" in run([sys.executable, "-c", code % ""], {"FAKE_GPU_NCCL": "0"}).out
+    assert (
+        "cuda:3, over threads+staged"
+        in run([sys.executable, "-c", code % ""], {"FAKE_GPU_NCCL": "0"}).out
+    )
 
 
 def test_the_demo_and_the_benchmark():
     names = ",".join(f"cuda:{index % gpu_count()}" for index in range(2))
-    job = run([sys.executable, ROOT / "examples/digits.py", "--steps", 20], {"PARALLEL_DEVICE_COMPONENTS": names})
+    job = run(
+        [sys.executable, ROOT / "examples/digits.py", "--steps", 20],
+        {"PARALLEL_DEVICE_COMPONENTS": names},
+    )
     assert job.status == 0 and float(job.out.split()[-1]) < 1e-9, job.errors
-    job = cli("bench", "all", "-n", min(gpu_count(), 2), "--device", "cuda", "--compare", "-e", 8, "--iters", 1)
+    job = cli(
+        "bench",
+        "all",
+        "-n",
+        min(gpu_count(), 2),
+        "--device",
+        "cuda",
+        "--compare",
+        "-e",
+        8,
+        "--iters",
+        1,
+    )
     assert job.status == 0 and "Lead over raw NCCL" in job.out, job.errors

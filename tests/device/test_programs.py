@@ -10,7 +10,9 @@ from tests.support import assert_holds, spread, values
 def stencil(np, x):
     u = np.pad(x, 1)
     for _ in range(5):
-        u[1:-1, 1:-1] += 0.1 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1])
+        u[1:-1, 1:-1] += 0.1 * (
+            u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
+        )
     return u
 
 
@@ -39,7 +41,9 @@ def statistics_with_nans(np, x):
     x = np.where(x > 1.2, np.nan, x)
     z = (x - np.nanmean(x, 0)) / np.nanstd(x, 0)
     complete = z[~np.isnan(z).any(1)]
-    return np.hstack([np.nanpercentile(z, [10, 90]), np.corrcoef(complete.T).ravel(), complete.shape[0]])
+    return np.hstack(
+        [np.nanpercentile(z, [10, 90]), np.corrcoef(complete.T).ravel(), complete.shape[0]]
+    )
 
 
 def filtering(np, x):
@@ -78,7 +82,9 @@ def mandelbrot(np, x):
 
 
 def group_by(np, x):
-    keys, inverse, counts = np.unique(x[:, 0].round().astype(int), return_inverse=True, return_counts=True)
+    keys, inverse, counts = np.unique(
+        x[:, 0].round().astype(int), return_inverse=True, return_counts=True
+    )
     sums = np.zeros(keys.size)
     np.add.at(sums, inverse, x[:, 1])
     return np.column_stack([keys, sums / counts])[np.argsort(-counts, kind="stable")]
@@ -108,7 +114,9 @@ def gravity(np, x):
     return position
 
 
-PROGRAMS = [value for value in list(globals().values()) if getattr(value, "__module__", "") == __name__]
+PROGRAMS = [
+    value for value in list(globals().values()) if getattr(value, "__module__", "") == __name__
+]
 
 
 @pytest.mark.filterwarnings("ignore:CuPy")

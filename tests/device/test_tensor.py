@@ -26,7 +26,7 @@ EXPRESSIONS = [
     "np.add.reduce(x, 1) + np.maximum.accumulate(x[:, 0])",
     "np.multiply.outer(x[:, 0], x[:, 1])",
     "x.astype('f4') * 2.0 / (x.shape[0] + 1)",
-    "np.zeros((x.shape[0], 2)) + np.arange(x.shape[0])[:, None]",
+    "np.zeros((x.shape[0], 2)) + np.arange(x.shape[0])[:, None] * x[:, :1]",
     "x[: x.shape[0] // 2].reshape(x.shape[0] // 2 * 3)",
     "np.linalg.eigh(x.T @ x + np.eye(3)).eigenvalues",
     "np.fft.rfft(x).real",
@@ -136,7 +136,11 @@ LEAVING = [float, int, bool, numpy.asarray, pickle.dumps, lambda t: t.item(), la
 
 def test_only_replicated_values_leave(device):
     varying, host = device.device_ids * 1.0, numpy.zeros(())
-    for leave in (*LEAVING, lambda t: numpy.add(t, 1, out=host), lambda t: np.save(io.BytesIO(), t)):
+    for leave in (
+        *LEAVING,
+        lambda t: numpy.add(t, 1, out=host),
+        lambda t: np.save(io.BytesIO(), t),
+    ):
         with pytest.raises(par.VaryingError, match="all_reduce"):
             leave(varying)
         leave(par.all_reduce(varying))
@@ -161,7 +165,11 @@ def test_scalars_are_immutable_and_0d_arrays_are_not(device):
 
 def test_host_arrays_are_copied_in(device):
     host = numpy.zeros(3)
-    for tensor in (np.asarray(host), np.reshape(host, (3, 1)), np.broadcast_arrays(host, np.ones(3))[0]):
+    for tensor in (
+        np.asarray(host),
+        np.reshape(host, (3, 1)),
+        np.broadcast_arrays(host, np.ones(3))[0],
+    ):
         tensor += 1
         assert float(tensor.sum()) == 3 and not host.any()
     duplicate = copy.deepcopy({"x": tensor})["x"]
@@ -174,7 +182,13 @@ def test_uneven_lengths():
         x = device.shard(numpy.ones((5, 2), "f4"))
         assert x.shape[1] == 2 and device.unpack(x.shape[0]) == [3, 2]
         assert (x / x.shape[0] / par.all_reduce(x.shape[0])).dtype == "f4"
-        for call in (len, list, lambda x: range(x.shape[0]), lambda x: x[2:].squeeze(), lambda x: np.unstack(x)):
+        for call in (
+            len,
+            list,
+            lambda x: range(x.shape[0]),
+            lambda x: x[2:].squeeze(),
+            lambda x: np.unstack(x),
+        ):
             with pytest.raises(par.VaryingError):
                 call(x)
         with pytest.raises(IndexError, match="device 1"):
@@ -204,7 +218,11 @@ def test_showing_always_works_and_is_brief(device):
 def test_outside_a_device_it_is_numpy():
     from parallel_device.numpy.linalg import solve
 
-    assert type(solve(np.eye(2), np.ones(2))) is type(np.random.default_rng(0).random(2)) is numpy.ndarray
+    assert (
+        type(solve(np.eye(2), np.ones(2)))
+        is type(np.random.default_rng(0).random(2))
+        is numpy.ndarray
+    )
     for ours, theirs in ((np, numpy), (np.linalg, numpy.linalg), (np.random, numpy.random)):
         assert all(hasattr(ours, name) for name in theirs.__all__)
 

@@ -10,7 +10,10 @@ from parallel_device import nn
 from tests.gradients.test_rules import ARGUMENTS, CASES, WRITES, function_of, listed
 from tests.support import assert_same, values
 
-pytestmark = [pytest.mark.filterwarnings("error:par.function"), pytest.mark.filterwarnings("ignore:CuPy")]
+pytestmark = [
+    pytest.mark.filterwarnings("error:par.function"),
+    pytest.mark.filterwarnings("ignore:CuPy"),
+]
 
 
 def counted(f):
@@ -41,7 +44,9 @@ def test_a_training_step(device, width):
 
     traced = counted(step)
     for seed in range(3):
-        params = device.replicate({"w": values(seed, (width, width)), "v": values(seed, (width, 3))})
+        params = device.replicate(
+            {"w": values(seed, (width, width)), "v": values(seed, (width, 3))}
+        )
         data = device.shard((values(seed + 5, (9, width)), numpy.arange(seed, seed + 9) % 3))
         assert_equal_tensors(device, traced(params, *data, rate=0.1), step(params, *data, rate=0.1))
     assert traced.calls == 1 and "matmul" in str(traced)
@@ -95,7 +100,9 @@ def test_a_replay_can_be_differentiated(device):
     x = device.shard(values(0, 5))
     traced = counted(lambda w: par.all_reduce(np.sin(x * w).sum()) * par.stop_gradient(w))
     for w in (1.0, 2.0, 3.0):
-        assert float(par.grad(traced)(w)) == pytest.approx(w * values(0, 5) @ numpy.cos(values(0, 5) * w))
+        assert float(par.grad(traced)(w)) == pytest.approx(
+            w * values(0, 5) @ numpy.cos(values(0, 5) * w)
+        )
     assert traced.calls == 1
 
 
@@ -128,6 +135,8 @@ def test_an_error_in_a_replay_names_the_line_and_dead_code_is_dropped():
 
     with par.ParallelDevice(2) as device:
         pick(np.ones(2), device.pack([0, 1]))
-        with pytest.raises(IndexError, match=f"(?s)device 1.*py:{pick.__wrapped__.__code__.co_firstlineno + 4}"):
+        with pytest.raises(
+            IndexError, match=f"(?s)device 1.*py:{pick.__wrapped__.__code__.co_firstlineno + 4}"
+        ):
             pick(np.ones(2), device.pack([0, 2]))
     assert "all_reduce" in str(pick) and "tanh" not in str(pick)

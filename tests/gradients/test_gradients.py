@@ -49,7 +49,9 @@ def test_the_values_of_the_design():
         assert tape.gradient(total, x) is None
     with par.ParallelDevice(3) as device:
         x, y = device.pack([1.0, 2.0, 3.0]), device.pack([10.0, 20.0, 30.0])
-        assert device.unpack(par.grad(lambda x: par.all_reduce(par.all_reduce(x) * y))(x)) == [60] * 3
+        assert (
+            device.unpack(par.grad(lambda x: par.all_reduce(par.all_reduce(x) * y))(x)) == [60] * 3
+        )
     a = numpy.arange(1.0, 10).reshape(3, 3)
     da, db = par.grad(lambda a, b: np.sum(a @ b), (0, 1))(a, 10 - a)
     assert da.tolist() == [[24, 15, 6]] * 3 and db.T.tolist() == [[12, 15, 18]] * 3
@@ -128,7 +130,12 @@ def test_nothing_cuts_a_gradient_silently(code):
 
 
 @pytest.mark.parametrize(
-    "code", ["y = np.exp(x); y += 1", "y = x * 2; y.reshape(-1)[0] = x[1]", "y = np.ones(3); y.T[0] = x[0]"]
+    "code",
+    [
+        "y = np.exp(x); y += 1",
+        "y = x * 2; y.reshape(-1)[0] = x[1]",
+        "y = np.ones(3); y.T[0] = x[0]",
+    ],
 )
 def test_a_write_that_spoils_the_gradient_raises(code):
     def f(x):
@@ -166,7 +173,9 @@ def test_host_values_that_differ_between_processes_are_caught():
     def work(comm):
         with par.ParallelDevice(1, comm=comm) as device:
             with pytest.raises(par.MismatchError, match="rank 2"):
-                par.grad(lambda w: par.all_reduce(np.sum(w * device.device_ids)))(values(comm.rank // 2, 3))
+                par.grad(lambda w: par.all_reduce(np.sum(w * device.device_ids)))(
+                    values(comm.rank // 2, 3)
+                )
 
     collectives.run_threads(3, work)
 

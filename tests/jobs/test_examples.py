@@ -27,11 +27,17 @@ def test_digits_stopped_on_two_ranks_and_resumed_on_three(tmp_path):
     assert float(job.out.split()[-1]) < 1e-9
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_code_runs(tmp_path, page):
-    (script := tmp_path / "page.py").write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())))
+    (script := tmp_path / "page.py").write_text(
+        "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
+    )
     job = run([sys.executable, script], cwd=tmp_path)
     assert (job.status, job.errors) == (0, "")

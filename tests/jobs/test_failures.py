@@ -1,4 +1,4 @@
-"""Failures in real jobs: each ends soon, non-zero, with one message that has the rank and the line."""
+"""Failures in real jobs: each ends soon, with one message that has the rank and the line."""
 
 import os
 import signal
@@ -24,12 +24,24 @@ print(time.time(), flush=True)
 """
 # The code, and what the message must say. The line marked HERE must be in it too.
 FAILURES = {
-    "mismatch": ("comm.all_reduce(np.ones(300_000 + last))  # HERE", "MismatchError", "rank 2 passed"),
+    "mismatch": (
+        "comm.all_reduce(np.ones(300_000 + last))  # HERE",
+        "MismatchError",
+        "rank 2 passed",
+    ),
     "raise": ("if last: {}['key']  # HERE\ncomm.barrier()", "KeyError", "rank 2 of 3"),
     "all raise": ("1 / 0  # HERE", "ZeroDivisionError", "rank 0 of 3"),
-    "bad argument": ("comm.all_reduce(x, 'add' if last else 'sum')  # HERE", "ValueError", "rank 2"),
+    "bad argument": (
+        "comm.all_reduce(x, 'add' if last else 'sum')  # HERE",
+        "ValueError",
+        "rank 2",
+    ),
     "exit": ("if last: sys.exit(0)\ncomm.all_reduce(x)  # HERE", "PeerError", "rank 2 has exited"),
-    "one batch fewer": ("for _ in range(5 - last): comm.all_reduce(x)  # HERE", "PeerError", "rank 2"),
+    "one batch fewer": (
+        "for _ in range(5 - last): comm.all_reduce(x)  # HERE",
+        "PeerError",
+        "rank 2",
+    ),
     "cycle": ("comm.recv((comm.rank + 1) % 3)  # HERE", "DeadlockError", "for rank 2"),
     "inside run": (
         "import parallel_device as par\nd = par.ParallelDevice(2)\n"
@@ -58,7 +70,8 @@ def test_a_failure_ends_the_job_with_one_message(tmp_path, name, way):
 
 @pytest.mark.parametrize("how", ["raise KeyError('early')", "sys.exit(3)"])
 def test_a_rank_that_fails_before_world(tmp_path, how):
-    code = f"import sys, collectives\nif collectives.launcher.detect().rank: {how}\ncollectives.world().barrier()"
+    code = f"import sys, collectives\nif collectives.launcher.detect().rank: {how}\n"
+    code += "collectives.world().barrier()"
     job = mpirun(2, write_script(tmp_path, code), seconds=20)
     assert job.status and ("sys.exit" in how or ("early" in job.errors and "rank 1" in job.errors))
 
@@ -92,11 +105,14 @@ for turn in range(4):
 
 @pytest.mark.parametrize("stop", ["kill", "interrupt"])
 def test_a_kill_or_one_ctrl_c_leaves_nothing(tmp_path, stop):
-    code = "import os, time, collectives\ncomm = collectives.world()\nprint(f'{os.getpid()} ', flush=True)\n"
+    code = "import os, time, collectives\ncomm = collectives.world()\n"
+    code += "print(f'{os.getpid()} ', flush=True)\n"
     code += "[comm.barrier, lambda: comm.recv(2), lambda: time.sleep(60)][comm.rank]()"
     command, environment = mpiexec.command(3, [sys.executable, str(write_script(tmp_path, code))])
     before, pids = set(os.listdir("/dev/shm")), []
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as job:
         while len(pids) < 3:
             pids += map(int, job.stdout.readline().split())
         time.sleep(0.3)
@@ -109,8 +125,15 @@ def test_a_kill_or_one_ctrl_c_leaves_nothing(tmp_path, stop):
 
 def test_another_mpis_launcher_is_refused(tmp_path):
     other = {"hydra": "OMPI_COMM_WORLD", "openmpi": "PMI"}[mpiexec.library().family]
-    job = run([sys.executable, write_script(tmp_path, OPENING)], {f"{other}_RANK": "0", f"{other}_SIZE": "2"})
-    assert job.status and mpiexec.library().name in job.errors and "parallel-device run -n 2" in job.errors
+    job = run(
+        [sys.executable, write_script(tmp_path, OPENING)],
+        {f"{other}_RANK": "0", f"{other}_SIZE": "2"},
+    )
+    assert (
+        job.status
+        and mpiexec.library().name in job.errors
+        and "parallel-device run -n 2" in job.errors
+    )
 
 
 def test_living_with_other_code(tmp_path):
@@ -130,7 +153,8 @@ def test_living_with_other_code(tmp_path):
             if not (child := os.fork()):
                 sys.exit(0)
             assert os.waitpid(child, 0)[1] == 0
-            assert subprocess.run([sys.executable, "-c", "import collectives; 1 / 0"], capture_output=True).returncode
+            failing = [sys.executable, "-c", "import collectives; 1 / 0"]
+            assert subprocess.run(failing, capture_output=True).returncode
             from mpi4py import MPI
             from threadpoolctl import threadpool_info
             assert threadpool_info()[0]["num_threads"] == max(1, len(os.sched_getaffinity(0)) // 2)
@@ -152,14 +176,21 @@ def test_living_with_other_code(tmp_path):
 
 
 def test_the_users_excepthook_still_speaks(tmp_path):
-    code = "sys.excepthook = lambda *_: print('my hook', flush=True)\nlast and 1 / 0\ntime.sleep(60)"
+    code = (
+        "sys.excepthook = lambda *_: print('my hook', flush=True)\nlast and 1 / 0\ntime.sleep(60)"
+    )
     job = mpirun(2, write_script(tmp_path, OPENING + code), seconds=20)
     assert job.status and "my hook" in job.out
 
 
 def test_without_room_in_shared_memory_mpi_is_used_with_one_warning(tmp_path):
     code = "import os\ndef full(*_): raise OSError(28, 'No space')\nos.posix_fallocate = full\n"
-    job = mpirun(2, write_script(tmp_path, code + OPENING + "print(comm.split(0).transport, comm.all_reduce(2))"))
+    job = mpirun(
+        2,
+        write_script(
+            tmp_path, code + OPENING + "print(f'{comm.split(0).transport} {comm.all_reduce(2)}')"
+        ),
+    )
     assert job.out.count("mpi 4") == 2 and job.errors.count("Shared memory is not available") == 1
 
 

@@ -22,7 +22,8 @@ def test_a_users_collectives_py_is_named(tmp_path):
 
 
 def test_without_cupy_the_extras_are_named():
-    code = "import sys, parallel_device as par; sys.modules['cupy'] = None; par.ParallelDevice(['cuda:0'])"
+    code = "import sys, parallel_device as par; sys.modules['cupy'] = None; "
+    code += "par.ParallelDevice(['cuda:0'])"
     assert "parallel-device[cuda13]" in run([sys.executable, "-c", code]).errors
 
 

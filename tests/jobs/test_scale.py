@@ -64,5 +64,7 @@ assert comm.rank == 0 or comm.recv(0)[-2:].tolist() == [6, 20]
 def test_scale(tmp_path, name, transport):
     ranks, code = CASES[name]
     environment = {"PARALLEL_DEVICE_TRANSPORT": transport, "PYTHONPATH": str(ROOT)}
-    job = mpirun(ranks, write_script(tmp_path, OPENING + code), environment=environment, seconds=800)
+    job = mpirun(
+        ranks, write_script(tmp_path, OPENING + code), environment=environment, seconds=800
+    )
     assert job.status == 0, job.errors

@@ -32,7 +32,21 @@ def test_run_keeps_arguments_and_lines_and_returns_the_status(tmp_path):
 
 def test_bench_writes_a_table_json_and_a_plot(tmp_path):
     report, plot = tmp_path / "out.json", tmp_path / "out.PNG"
-    flags = ("-b", "1k", "-e", "4K", "-f", 4, "--iters", 2, "--compare", "--json", report, "--plot", plot)
+    flags = (
+        "-b",
+        "1k",
+        "-e",
+        "4K",
+        "-f",
+        4,
+        "--iters",
+        2,
+        "--compare",
+        "--json",
+        report,
+        "--plot",
+        plot,
+    )
     job = mpirun(3, "-m", "launch", "bench", "all", *flags)
     rows = json.loads(report.read_text())["results"]
     assert job.status == 0 and "\x1b" not in job.out and plot.read_bytes().startswith(b"\x89PNG")
@@ -42,7 +56,19 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path):
 
 
 def test_bench_takes_every_dtype_and_op_and_counts_wrong_elements(monkeypatch, capsys):
-    flags = ["bench", "reduce_scatter", "--threads", "-n", "3", "-b", "2K", "-e", "2K", "--iters", "1"]
+    flags = [
+        "bench",
+        "reduce_scatter",
+        "--threads",
+        "-n",
+        "3",
+        "-b",
+        "2K",
+        "-e",
+        "2K",
+        "--iters",
+        "1",
+    ]
     assert main([*flags, "-d", "all", "-o", "all"]) == 0
     monkeypatch.setattr(cases.Case, "ours", lambda self: lambda: self.out)
     assert main(flags) == 1 and "510 FAILED" in capsys.readouterr().out
@@ -89,7 +115,8 @@ def test_check_passes_a_right_program_and_says_what_it_skipped(tmp_path):
 
 
 def test_the_profile_names_calls_and_the_slow_rank(tmp_path):
-    code = "    import time\n    time.sleep(0.3 * device.process_index)\n    par.all_reduce(np.tanh(x).sum())  # HERE"
+    code = "    import time\n    time.sleep(0.3 * device.process_index)\n"
+    code += "    par.all_reduce(np.tanh(x).sum())  # HERE"
     script, trace = write_script(tmp_path, CHECKED + code), tmp_path / "trace.json"
     job = mpirun(2, script, environment={"PARALLEL_DEVICE_PROFILE": str(trace)})
     events = json.loads(trace.read_text())["traceEvents"]

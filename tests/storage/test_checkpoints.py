@@ -48,7 +48,9 @@ def test_a_round_trip(device, shared_folder):
     tree, *generators, ids = device.load(f"{shared_folder}/a é [1]/")
     assert_is_sample(device, tree)
     for loaded, original in zip(generators, (own, shared)):
-        assert_same(device.unshard(loaded.random(2)), device.unshard(original.random(2)), exact=True)
+        assert_same(
+            device.unshard(loaded.random(2)), device.unshard(original.random(2)), exact=True
+        )
     assert device.unshard(ids).tolist() == list(range(device.size))
 
 
@@ -103,7 +105,9 @@ def test_a_full_disk_at_any_step_raises_on_all_and_loses_nothing(tmp_path, monke
     def save(comm, value):
         par.save(tmp_path, par.ParallelDevice(1, comm=comm).shard(WHOLE + value))
 
-    def fail_once_due(descriptor, turns=iter(range(99)), flush=os.fsync):
+    turns, flush = iter(range(99)), os.fsync
+
+    def fail_once_due(descriptor):
         if threading.current_thread().name.endswith(str(rank)) and next(turns) == turn:
             raise OSError(errno.ENOSPC, "No space left on device")
         flush(descriptor)
@@ -141,7 +145,7 @@ def test_any_damage_to_a_data_file_is_named(tmp_path):
     (path,) = tmp_path.glob("*.npz")
     whole = path.read_bytes()
     flipped = [whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in range(len(whole))]
-    absurd = whole.replace(b"(7, 3)}           ", b"(7000000000000, 3)}"[:-1])
+    absurd = whole.replace(b" False, 'shape': (7, 3)", b"0,'shape':(999999999,9)")
     for damaged in (*flipped, absurd, whole[:-1], whole + b".", b""):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match=path.name):
@@ -159,7 +163,11 @@ def test_a_fuzzed_manifest_loads_or_is_named(tmp_path, rng):
     for _ in range(600):
         node = content = json.loads(text)
         while True:
-            key = list(node)[rng.integers(len(node))] if type(node) is dict else rng.integers(len(node))
+            key = (
+                list(node)[rng.integers(len(node))]
+                if type(node) is dict
+                else rng.integers(len(node))
+            )
             if not (isinstance(node[key], dict | list) and node[key] and rng.random() < 0.85):
                 break
             node = node[key]
@@ -217,6 +225,8 @@ def test_an_s3_server(monkeypatch):
         with bucket.fs.open("bucket/x.npy", "wb") as file:
             np.save(file, whole := values(0, (1500, 1000)))
         for axis in (0, 1):
-            assert_holds(three, three.read("s3://bucket/x.npy", axis), np.array_split(whole, 3, axis))
+            assert_holds(
+                three, three.read("s3://bucket/x.npy", axis), np.array_split(whole, 3, axis)
+            )
     finally:
         server.stop()

@@ -16,7 +16,10 @@ from tests.support import assert_holds, values
 def test_read_equals_shard(device, shared_folder):
     cases = itertools.product([(5, 2, 3), (0, 4), (3, 3000)], "CF", ["<f8", ">i2"])
     for number, (shape, order, dtype) in enumerate(cases):
-        whole, path = values(number, shape, dtype[1:]).astype(dtype, order), shared_folder / f"{number}"
+        whole, path = (
+            values(number, shape, dtype[1:]).astype(dtype, order),
+            shared_folder / f"{number}",
+        )
         if device.process_index == 0:
             with open(path, "wb") as file:
                 np.lib.format.write_array(file, whole, version=(1 + number % 3, 0))
@@ -42,7 +45,12 @@ def test_read_says_what_another_file_is(tmp_path):
     (tmp_path / "c.csv").write_text("1,2\n")
     np.save(tmp_path / "d.npy", np.ones(9))
     (tmp_path / "d.npy").write_bytes((tmp_path / "d.npy").read_bytes()[:-1])
-    for name, text in {"a.npz": "zip.*shard", "b.npy": "pickled", "c.csv": "text.*shard", "d.npy": "trunc"}.items():
+    for name, text in {
+        "a.npz": "zip.*shard",
+        "b.npy": "pickled",
+        "c.csv": "text.*shard",
+        "d.npy": "trunc",
+    }.items():
         with pytest.raises(ValueError, match=f"{name}.*{text}"):
             par.ParallelDevice(2).read(tmp_path / name)
 
@@ -64,7 +72,9 @@ def test_prefetch_keeps_order_and_passes_on_the_loaders_error(device):
 
 def test_prefetch_is_bounded_and_stops_with_the_loop():
     loaded, before = [], threading.active_count()
-    for _ in par.ParallelDevice(2).prefetch((loaded.append(i) or np.ones(2) for i in itertools.count()), 3):
+    for _ in par.ParallelDevice(2).prefetch(
+        (loaded.append(i) or np.ones(2) for i in itertools.count()), 3
+    ):
         time.sleep(0.1)
         break
     assert len(loaded) == 4 and threading.active_count() <= before

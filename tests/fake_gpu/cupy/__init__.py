@@ -21,7 +21,7 @@ LACKING = {
     "busday_count vecmat seterr polydiv getbufsize asmatrix datetime_as_string setbufsize polyder "
     "bmat info seterrcall histogram_bin_edges datetime_data is_busday busday_offset insert "
     "fromregex geterr",
-    "linalg": "svdvals multi_dot trace diagonal outer tensordot matrix_norm vector_norm vecdot test",
+    "linalg": "svdvals multi_dot trace diagonal outer tensordot matrix_norm vector_norm vecdot",
     "fft": "test",
 }
 

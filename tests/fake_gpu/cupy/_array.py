@@ -24,7 +24,8 @@ class Allocation:
     def __init__(self, owner):
         self.owner, self.device = owner, cuda.runtime.getDevice()
         self.stream, self.turn = None, 0
-        _allocations[id(self)] = weakref.ref(self, lambda _, key=id(self): _allocations.pop(key, 0))
+        key = id(self)
+        _allocations[key] = weakref.ref(self, lambda _: _allocations.pop(key, None))
 
     def use(self):
         if self.device != cuda.runtime.getDevice():
@@ -63,7 +64,9 @@ def _wrap(value, seen):
     if not isinstance(value, numpy.ndarray | numpy.generic):
         return value
     value = numpy.asarray(value)
-    if (value.dtype.kind not in "biufc" or value.dtype.char in "gG") and value.dtype.name != "bfloat16":
+    if (
+        value.dtype.kind not in "biufc" or value.dtype.char in "gG"
+    ) and value.dtype.name != "bfloat16":
         raise TypeError(f"Unsupported dtype {value.dtype}")
     for given in seen:
         if value is given._array:
@@ -74,7 +77,10 @@ def _wrap(value, seen):
         result._allocation, result.base = Allocation(_owner(value)), None
         result._allocation.use()
     else:
-        result._allocation, result.base = source._allocation, source if source.base is None else source.base
+        result._allocation, result.base = (
+            source._allocation,
+            source if source.base is None else source.base,
+        )
     result._array = value
     return result
 
@@ -97,7 +103,9 @@ def forward(function):
     def call(*args, **kwargs):
         _refuse_keywords(name, kwargs)
         if name in ("zeros", "ones", "empty", "full"):
-            if any(isinstance(n, ndarray) for n in (args[0] if type(args[0]) is tuple else args[:1])):
+            if any(
+                isinstance(n, ndarray) for n in (args[0] if type(args[0]) is tuple else args[:1])
+            ):
                 raise TypeError("a shape must be made of integers on the host")
             if numpy.prod(args[0], dtype=float) > MEMORY:
                 raise cuda.memory.OutOfMemoryError("Out of memory allocating an array")
@@ -192,7 +200,9 @@ class ndarray:
 
     def __getitem__(self, index):
         index = index if isinstance(index, tuple) else (index,)
-        if any(isinstance(n, ndarray) for s in index if type(s) is slice for n in (s.start, s.stop)):
+        if any(
+            isinstance(n, ndarray) for s in index if type(s) is slice for n in (s.start, s.stop)
+        ):
             raise TypeError("slice indices must be integers")
         # One element is a view too, where NumPy gives a copy.
         basic = all(isinstance(item, int | numpy.integer) for item in index)
@@ -227,7 +237,8 @@ for _name in (
     *(f"__{name}__" for name in "lt le gt ge eq ne neg pos abs invert".split()),
     *"""all any argmax argmin argpartition argsort astype choose clip compress conj conjugate copy
     cumprod cumsum diagonal dot fill flatten max mean min nonzero partition prod put ravel repeat
-    reshape round searchsorted sort squeeze std sum swapaxes take trace transpose var view""".split(),
+    reshape round searchsorted sort squeeze std sum swapaxes take trace transpose var
+    view""".split(),
 ):
     if _name != "__imatmul__":
         setattr(ndarray, _name, _method(_name))

@@ -23,7 +23,13 @@ _TYPES = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64".split()
 NCCL_INT8, NCCL_UINT8, NCCL_INT32, NCCL_UINT32, NCCL_INT64, NCCL_UINT64 = range(6)
 NCCL_FLOAT16, NCCL_FLOAT32, NCCL_FLOAT64 = range(6, 9)
 NCCL_SUM, NCCL_PROD, NCCL_MAX, NCCL_MIN, NCCL_AVG = range(5)
-_OPS = [numpy.add, numpy.multiply, numpy.fmax, numpy.fmin, numpy.add]  # fmax drops NaN, as NCCL does
+_OPS = [
+    numpy.add,
+    numpy.multiply,
+    numpy.fmax,
+    numpy.fmin,
+    numpy.add,
+]  # fmax drops NaN, as NCCL does
 
 calls = []  # the names of all calls, for tests to look at
 
@@ -118,17 +124,26 @@ class NcclCommunicator:
         assert cuda.streams[stream].device_id == self._device, "the stream is another GPU's"
         for allocation in _array.live_allocations():
             start = allocation.owner.ctypes.data
-            if start <= pointer and pointer + count * dtype.itemsize <= start + allocation.owner.nbytes:
+            if (
+                start <= pointer
+                and pointer + count * dtype.itemsize <= start + allocation.owner.nbytes
+            ):
                 with cuda.Device(self._device), cuda.streams[stream]:
                     allocation.use()
-                return numpy.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(pointer), dtype)
+                return numpy.frombuffer(
+                    (ctypes.c_char * (count * dtype.itemsize)).from_address(pointer), dtype
+                )
         raise AssertionError("the buffer is not GPU memory, or is too short")
 
     def _collective(self, label, source, target, combine):
         def steps():
-            pieces = yield from self._all_to_all(f"{label} of {source.size} {source.dtype}", source.tobytes())
+            pieces = yield from self._all_to_all(
+                f"{label} of {source.size} {source.dtype}", source.tobytes()
+            )
             with numpy.errstate(all="ignore"):
-                target[...] = combine(numpy.stack([numpy.frombuffer(p, source.dtype) for p in pieces]))
+                target[...] = combine(
+                    numpy.stack([numpy.frombuffer(p, source.dtype) for p in pieces])
+                )
 
         _launch(label.split()[0], steps())
 
@@ -151,12 +166,19 @@ class NcclCommunicator:
 
     def allGather(self, sendbuf, recvbuf, count, datatype, stream):
         x = self._view(sendbuf, count, datatype, stream)
-        self._collective("allGather", x, self._view(recvbuf, count * self._size, datatype, stream), numpy.ravel)
+        self._collective(
+            "allGather", x, self._view(recvbuf, count * self._size, datatype, stream), numpy.ravel
+        )
 
     def reduceScatter(self, sendbuf, recvbuf, recvcount, datatype, op, stream):
         x = self._view(sendbuf, recvcount * self._size, datatype, stream)
-        out, own = self._view(recvbuf, recvcount, datatype, stream), slice(self._rank * recvcount, None)
-        self._collective(f"reduceScatter {op}", x, out, lambda rows: self._reduced(rows, op)[own][:recvcount])
+        out, own = (
+            self._view(recvbuf, recvcount, datatype, stream),
+            slice(self._rank * recvcount, None),
+        )
+        self._collective(
+            f"reduceScatter {op}", x, out, lambda rows: self._reduced(rows, op)[own][:recvcount]
+        )
 
     def send(self, sendbuf, count, datatype, peer, stream):
         x = self._view(sendbuf, count, datatype, stream)
@@ -172,7 +194,9 @@ class NcclCommunicator:
 
         def steps():
             yield
-            out[...] = numpy.frombuffer(self._collect(peer, f"a transfer of {count} {out.dtype}"), out.dtype)
+            out[...] = numpy.frombuffer(
+                self._collect(peer, f"a transfer of {count} {out.dtype}"), out.dtype
+            )
 
         _launch("recv", steps())
 

@@ -1,0 +1,80 @@
+# Every target sets up the environments that it needs, under .venv*.
+PYTHON ?= python3
+BIN := .venv/bin
+OPENMPI := .venv-openmpi/bin
+LONG := .venv-long/bin
+SOURCES := pyproject.toml setup.py $(wildcard collectives/native/*)
+
+PYTEST := -m pytest -p no:cacheprovider
+# $(call on_ranks,environment,count): the tests that take `ranks` or `device`, under mpiexec.
+on_ranks = $(1)/parallel-device run -n $(2) $(PYTEST) --only-mpi --no-summary
+TWO_HOSTS := MPIR_CVAR_NUM_CLIQUES=2 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo
+STAND_IN := PYTHONPATH=tests/fake_gpu
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+
+.PHONY: demo test lint test-one test-mpi test-fake-gpu test-gpu test-sanitize test-long bench
+
+demo: .venv/ready
+	FORCE_COLOR=$$(test -t 1 && echo 1) $(BIN)/parallel-device run -n 2 examples/digits.py
+
+test: lint test-one test-mpi test-fake-gpu
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-one: .venv/ready
+	$(BIN)/python $(PYTEST) -m "not long and not gpu"
+
+test-mpi: .venv/ready .venv-openmpi/ready
+	$(call on_ranks,$(BIN),2) -m "not long and not gpu"
+	$(call on_ranks,$(BIN),3) -m "not long and not gpu"
+	PARALLEL_DEVICE_TRANSPORT=mpi $(call on_ranks,$(BIN),3) tests/collectives
+	$(TWO_HOSTS) $(call on_ranks,$(BIN),3) tests/collectives tests/device/test_communication.py
+	$(TWO_HOSTS) $(call on_ranks,$(BIN),4) tests/collectives
+	$(call on_ranks,$(OPENMPI),2) tests/collectives tests/device/test_communication.py
+	PARALLEL_DEVICE_TRANSPORT=mpi $(call on_ranks,$(OPENMPI),4) tests/collectives
+	$(OPENMPI)/python $(PYTEST) tests/jobs/test_failures.py -k "not two-hosts"
+
+test-fake-gpu: .venv/ready
+	$(STAND_IN) $(BIN)/python $(PYTEST) -m gpu
+	$(STAND_IN) $(call on_ranks,$(BIN),2) -m gpu
+
+# Installs nothing, so it works offline: PYTHON must have the extras mpich, dev and cuda12 or cuda13.
+test-gpu:
+	$(PYTHON) -c "import cupy; assert cupy.cuda.runtime.getDeviceCount()"
+	$(PYTHON) $(PYTEST) -m gpu
+	$(PYTHON) -m launch run -n 2 $(PYTEST) --only-mpi --no-summary -m gpu
+
+# On a copy, so that the ordinary build stays as it is.
+test-sanitize: .venv/ready
+	rm -rf build/sanitize && mkdir -p build/sanitize
+	cp -r collectives launch parallel_device tests pyproject.toml build/sanitize
+	$(CC) -shared -fPIC -g -O1 -std=gnu11 $(SANITIZE) collectives/native/*.c \
+	    $$($(BIN)/python -c "import numpy, sysconfig; print('-I' + numpy.get_include(), '-I' + sysconfig.get_path('include'))") \
+	    -o build/sanitize/collectives/_native$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'))")
+	cd build/sanitize && export PYTHONPATH=$$PWD PYTHONMALLOC=malloc \
+	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	    LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) && \
+	    ../../$(BIN)/python $(PYTEST) tests/collectives/test_native.py && \
+	    ../../$(call on_ranks,$(BIN),2) tests/collectives && \
+	    ../../$(call on_ranks,$(BIN),3) tests/collectives
+
+test-long: .venv-long/ready test-sanitize
+	$(LONG)/python $(PYTEST) -m long
+	$(call on_ranks,$(BIN),3) -m long tests/collectives/test_faults.py
+
+bench: .venv/ready .venv-openmpi/ready .venv-intel/ready
+	$(BIN)/python benchmarks/collectives_vs_mpi.py .venv .venv-openmpi .venv-intel
+	$(BIN)/parallel-device run -n 2 benchmarks/training_step.py
+	$(BIN)/python benchmarks/one_process.py --large
+
+.venv/ready: PACKAGES = -e ".[mpich,dev]"
+.venv-openmpi/ready: PACKAGES = -e ".[openmpi]" pytest pytest-mpi hypothesis
+.venv-intel/ready: PACKAGES = -e . impi-rt
+.venv-long/ready: PACKAGES = -e ".[mpich,dev]" cupy-cuda13x nvidia-nccl-cu13 "moto[server]" s3fs
+%/ready: $(SOURCES)
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet --disable-pip-version-check $(PACKAGES)
+	touch $@
