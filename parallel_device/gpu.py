@@ -31,6 +31,10 @@ class GpuScalar:
         self.array, self.dtype = array, array.dtype
 
 
+def unwrapped(result: Any) -> Any:
+    return substitute(result, lambda x: x.array if type(x) is GpuScalar else x)
+
+
 def _twin(op: Op, xp: Any) -> Any:
     """CuPy's function of the same name, or None."""
     if op.ours or op.key is not op.function and not isinstance(op.key, tuple):

@@ -18,6 +18,7 @@ from parallel_device.context import LAYERS, Args
 from parallel_device.dispatch import apply, device_of
 from parallel_device.leaving import escape, lend, run_deferred_checks
 from parallel_device.ops import primitive
+from parallel_device.results import dtype_label
 from parallel_device.tensor import Each, ParallelTensor, new_tensor, tensors_in, varying_error
 
 SAMPLES = 32
@@ -60,7 +61,7 @@ def pack_leaf(device: Components, values: Sequence[Any], copy: bool, path: str) 
         )
     arrays = [as_array(value) for value in values]
     for what, facts in (
-        ("dtype", [a.dtype.kind if a.dtype.kind in "SU" else a.dtype.name for a in arrays]),
+        ("dtype", [dtype_label(array) for array in arrays]),
         ("number of dimensions", [array.ndim for array in arrays]),
     ):
         if len(set(facts)) > 1:

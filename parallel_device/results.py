@@ -32,6 +32,12 @@ def owner(array: Any) -> Any:
     return array
 
 
+def dtype_label(array: Any) -> str:
+    """What components must agree on. Byte order, and the length of strings, may differ."""
+    dtype = array.dtype
+    return "text" if dtype.kind in "SU" else str(dtype) if dtype.names else dtype.name
+
+
 def _differ(op: Op, what: str, values: Sequence[Any]) -> VaryingError:
     return VaryingError(
         f"{op.bare_name} gave results that differ in {what} on the local components: "
@@ -99,9 +105,7 @@ def _pack_arrays(
             parts[index] = np.asarray(parts[index])[()]
         if parts[index].ndim != first.ndim:
             raise _differ(op, "their number of dimensions", [np.ndim(part) for part in parts])
-        if parts[index].dtype != first.dtype and not (
-            first.dtype.kind == parts[index].dtype.kind in "SU"
-        ):
+        if parts[index].dtype != first.dtype and dtype_label(parts[index]) != dtype_label(first):
             raise _differ(op, "dtype", [getattr(part, "dtype", type(part)) for part in parts])
     result = new_tensor(device, parts, varying)
     if device.gpus and any(type(part) is GpuScalar for part in parts):

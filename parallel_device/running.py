@@ -10,7 +10,7 @@ from collectives.errors import user_line
 from collectives.meeting import Meeting
 from collectives.post.lookout import Wait
 from collectives.threaded import first_cause
-from parallel_device import nests, placing
+from parallel_device import gpu, nests, placing
 from parallel_device.components import Components, entered
 from parallel_device.context import CURRENT, LAYERS, SEAT, Args, Kwargs, Layer, Stack
 from parallel_device.dispatch import descend, device_of
@@ -70,6 +70,8 @@ class Seat(Components, Layer):
         if device is self._whole or any(tensor._device is self._whole for tensor in tensors):
             args, kwargs = substitute((args, kwargs), self.own)
             if not op.joint and not tensors_in((args, kwargs)):
+                if self.gpus:
+                    return gpu.unwrapped(gpu.compute(op, self.places[0], args, kwargs))
                 return op.function(*args, **kwargs)
             device = self
         return descend(below, device, op, args, kwargs)

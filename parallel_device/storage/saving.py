@@ -20,6 +20,7 @@ from parallel_device.dispatch import device_of
 from parallel_device.generators import Generator
 from parallel_device.leaving import escape, run_deferred_checks
 from parallel_device.lifting import Lift
+from parallel_device.results import dtype_label
 from parallel_device.storage import datafile, manifest, values
 from parallel_device.storage.access import NOT_SHARED, Location, together
 from parallel_device.tensor import WEAK, ParallelTensor, is_scalar
@@ -77,7 +78,7 @@ class Contents:
                 "can't hold without pickling or loss. Convert it first."
             )
         entry = {"kind": "tensor" if is_tensor else "array", "name": name, "path": path}
-        entry["dtype"] = value.dtype.name if value.dtype.kind not in "SU" else "text"
+        entry["dtype"] = dtype_label(value)
         if not is_tensor:
             self.shared.append((name, value))
             return {**entry, "scalar": "numpy" if isinstance(value, np.generic) else None}

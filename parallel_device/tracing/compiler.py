@@ -15,7 +15,7 @@ from collectives.errors import SOURCE_MAP
 from collectives.places import Place
 from parallel_device import gpu
 from parallel_device.ops import Op
-from parallel_device.tensor import rebuild, substitute
+from parallel_device.tensor import rebuild
 from parallel_device.tracing.tracer import Step, Value, values_in
 
 REUSE_FROM = 256  # elements; below this NumPy's own cache of small buffers is as good
@@ -32,12 +32,8 @@ def needed(steps: Sequence[Step], outputs: Sequence[Value]) -> list[Step]:
     return kept[::-1]
 
 
-def _unwrapped(result: Any) -> Any:
-    return substitute(result, lambda x: x.array if type(x) is gpu.GpuScalar else x)
-
-
 def _on_gpu(op: Op, place: Place, /, *args: Any, **kwargs: Any) -> Any:
-    return _unwrapped(gpu.compute(op, place, args, kwargs))
+    return gpu.unwrapped(gpu.compute(op, place, args, kwargs))
 
 
 def _under(
@@ -149,7 +145,7 @@ class Source:
         if op.joint:
             call = f"yield {self._name(op.function, op.name)}, ({arguments}{',' * bool(arguments)})"
             return (
-                f"{target}{self._name(_unwrapped, 'arrays')}(({call}))"
+                f"{target}{self._name(gpu.unwrapped, 'arrays')}(({call}))"
                 if self._place.gpu
                 else target + call
             )

@@ -1,5 +1,6 @@
 """The array. Work is done at once, but its stream is remembered, to catch unordered use."""
 
+import numbers
 import operator
 import sys
 import types
@@ -224,7 +225,8 @@ class ndarray:
 def _method(name):
     def call(*args, **kwargs):
         _refuse_keywords(name, kwargs)
-        if name.startswith("__") and any(isinstance(arg, list | tuple) for arg in args):
+        foreign = not isinstance(args[-1], ndarray | numpy.ndarray | numbers.Number | numpy.generic)
+        if name.startswith("__") and foreign:
             return NotImplemented
         return _call(getattr(numpy.ndarray, name), args, kwargs)
 
