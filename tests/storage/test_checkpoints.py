@@ -145,7 +145,7 @@ def test_any_damage_to_a_data_file_is_named(tmp_path):
     (path,) = tmp_path.glob("*.npz")
     whole = path.read_bytes()
     flipped = [whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in range(len(whole))]
-    absurd = whole.replace(b" False, 'shape': (7, 3)", b"0,'shape':(999999999,9)")
+    absurd = whole.replace(b"(7, 3), 'fortran_order': False", b"(99999999,9),'fortran_order':0")
     for damaged in (*flipped, absurd, whole[:-1], whole + b".", b""):
         path.write_bytes(damaged)
         with pytest.raises(ValueError, match=path.name):
