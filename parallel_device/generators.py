@@ -155,9 +155,11 @@ class GlobalStream:
         if self._private is not None:
             self._private.set_state(np.random.get_state())
 
+    def source(self) -> Any:
+        return self._private or np.random.mtrand._rand
+
     def draw(self, device: Components, name: str, args: Args, kwargs: Kwargs) -> Any:
-        source = self._private or np.random.mtrand._rand
-        tensors = tensors_in((args, kwargs))
+        source, tensors = self.source(), tensors_in((args, kwargs))
         if self._split is None and not all(tensor.replicated for tensor in tensors):
             self._split = Each([copy.deepcopy(source) for _ in range(device.count)], True)
         streams = self._split or apply(_copies, (source,), device=device)

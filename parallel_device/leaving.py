@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from collectives.places import on_gpu, place_of, to_host
-from parallel_device.context import LAYERS
+from parallel_device.context import LAYERS, SEAT
 from parallel_device.tensor import WEAK, ParallelTensor, is_scalar, varying_error
 
 MOST_DEFERRED = 1024
@@ -45,10 +45,13 @@ def to_host_value(tensor: ParallelTensor, how: str, smooth: bool = True) -> Any:
     has no gradient to lose."""
     if smooth:
         escape(tensor, how)
-    if not tensor.replicated:
+    seat, index = SEAT.get(), 0
+    if seat is not None and seat is not tensor._device and seat.team is tensor._device.team:
+        index = tensor._device.local_ids.index(seat.local_ids[0])  # closed over, in device.run
+    elif not tensor.replicated:
         raise varying_error(how)
     run_deferred_checks()
-    part = tensor._parts[0]
+    part = tensor._parts[index]
     if on_gpu(part):
         value = to_host(part)[()] if is_scalar(tensor) else to_host(part)
     else:

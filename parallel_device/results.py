@@ -75,7 +75,8 @@ def pack_results(
             for tensor in tensors:
                 layer.read_shape(tensor)
         return common(device, results) if type(first) in WEAK else first
-    if type(first) in WEAK and (varying or op.fresh or op.joint):
+    redrawn = op.stateful and LAYERS.get()  # a trace can't follow a draw that is a Python number
+    if type(first) in WEAK and (varying or op.fresh or op.joint or redrawn):
         # NumPy's bool, because Python's would make `~mask` an integer.
         parts = [np.bool_(result) if type(result) is bool else result for result in results]
         return new_tensor(device, parts, varying)

@@ -53,8 +53,7 @@ class Seat(Components, Layer):
         if type(value) is Each and len(value.values) == self._whole.count > 1:
             return value.values[self._index]
         if type(value) is ParallelTensor and value._device is self._whole:
-            for layer in self._outer:
-                layer.escape(value, "device.run")
+            self.escape(value, "device.run")
             if not value.replicated:
                 memory_of(value).version += 1  # the function may write it
             return placing.component(value, self._index, self.places[0])
@@ -64,6 +63,10 @@ class Seat(Components, Layer):
         if type(value) is ParallelTensor or isinstance(value, Generator):
             return self.own(value)
         return placing.component(value, self._index, self.places[0])
+
+    def escape(self, tensor: ParallelTensor, how: str) -> None:
+        for layer in self._outer:
+            layer.escape(tensor, how)
 
     def handle(self, below: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
         tensors = tensors_in((args, kwargs))

@@ -15,6 +15,7 @@ from collectives import MismatchError
 from collectives.errors import name_ranks, user_line
 from collectives.places import on_gpu
 from parallel_device.autodiff.primitives import full, marked, shapes_of
+from parallel_device.autodiff.rules.table import CONSTANT, Pullback, rule
 from parallel_device.autodiff.tape import Node, backward
 from parallel_device.communication import ALL_REDUCE
 from parallel_device.components import Components
@@ -55,6 +56,11 @@ def sample(values: list[Any], dtype: np.dtype, rank: int, size: int, place: Any)
     table = np.zeros((size, len(row)), dtype)
     table[rank] = row
     return table
+
+
+@rule(sample, lists=True)
+def _sample_rule(*_: Any) -> list[Pullback | None]:
+    return [CONSTANT]
 
 
 def _compare_rows(names: tuple[str, ...], precision: float, line: str, table: np.ndarray) -> None:

@@ -58,6 +58,12 @@ def _called(op: Op, function: Callable[..., Any], args: Args, kwargs: Kwargs) ->
         raise
 
 
+def _wants_array(op: Op, first: Any) -> bool:
+    rule = RULES.get(op.key)
+    lists = rule is None or rule.takes_lists or op.name in ("array", "asarray", "asanyarray")
+    return not lists and bool(tensors_in(first))
+
+
 class Follower(Layer):
     noun = "a tape"
 
@@ -116,6 +122,9 @@ class Follower(Layer):
                 marks[id(item)] = mark
         if (kwargs or len(args) > op.harmless) and (targets := op.written(args, kwargs)):
             return self._write(below, device, op, args, kwargs, marks, targets)
+        if marks and type(args[0] if args else None) in (list, tuple) and _wants_array(op, args[0]):
+            with setting(LAYERS, (*below, self)):  # as in np.mean([a, b])
+                return apply(op, (COMPOSITES[np.array](args[0]), *args[1:]), kwargs)
         if marks and op.key in COMPOSITES:
             with setting(LAYERS, (*below, self)):
                 result = _called(op, COMPOSITES[op.key], args, kwargs)

@@ -42,6 +42,8 @@ def _global_function(name: str) -> _Any:
         if device is None:
             return original(*args, **kwargs)
         device.streams = device.streams or _generators.GlobalStream(None)
+        if name == "get_state":
+            return device.streams.source().get_state(*args, **kwargs)
         return device.streams.draw(device, _ALIASES.get(name, name), args, kwargs)
 
     return function

@@ -93,7 +93,7 @@ def test_run_branches_and_communicates(device):
         assert type(np.zeros(2)) is type(x) and not isinstance(x, par.ParallelTensor)
         total = par.all_reduce({"sum": x.sum()})["sum"]
         par.send(x, (int(ids) + 1) % device.size)
-        received = par.recv((int(ids) - 1) % device.size)
+        received = par.recv((int(device.device_ids) - 1) % device.size)
         return (x if x[0] > 0 else -x) * scale + total + offset, received
 
     first, second = device.run(work, spread(device, xs), device.device_ids, offset=1)

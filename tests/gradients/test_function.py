@@ -80,7 +80,7 @@ def test_a_replay_repeats_writes_and_draws_and_reads_closures_afresh(device):
 
     @counted
     def add(x):
-        total[...] += scale * generator.random(2)
+        total[...] += scale * generator.random(2) * generator.random()
         x += device.device_ids
         return x[:1]
 
@@ -89,7 +89,7 @@ def test_a_replay_repeats_writes_and_draws_and_reads_closures_afresh(device):
         scale[...], x = turn, np.zeros(2)
         view = add(x)
         view += 1
-        expected = expected + turn * reference.random(2)
+        expected = expected + turn * reference.random(2) * reference.random()
         assert not x.replicated
         assert device.unshard(x[:1]).tolist() == [rank + 1 for rank in range(device.size)]
     assert_same(numpy.asarray(total), expected)

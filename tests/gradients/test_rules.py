@@ -29,6 +29,7 @@ np.einsum('...j,j', np.stack([a, b]), v) | np.einsum('ij->', a) | np.einsum('ij,
 np.sum(a) * a.sum(0) | a.mean((0, 1), keepdims=True) * np.mean(b, axis=-1) | a.prod(1) * np.prod(b)
 np.prod(a * [0, 1, 1] + (b - b.copy()), 1) | a.var(0, ddof=1) + np.std(b) | np.sum(a, where=b > 0.5)
 a.max(1) * np.min(b) + np.amax(a) + np.amin(a) + np.max(b) + b.min() + np.nanmax(a) + np.nanmin(a)
+np.mean([v * v, a[0]], 0)
 np.ptp(a, 0) | np.average(a, 0, v) | np.nansum(a) * np.nanmean(b, 0) | a.cumsum(1) * np.cumsum(b)[3]
 np.add.reduce(a) * np.maximum.reduce(b, 1) | np.add.accumulate(a) | np.trace(a, 1) * a.trace()
 a.reshape(9, order='F') * np.ravel(b) * b.flatten() * a.ravel() * np.reshape(a, -1) | a.T @ b.mT
