@@ -91,4 +91,5 @@ def compare(device: par.ParallelDevice, widths: list[int], batch: int) -> None:
 if __name__ == "__main__":
     with par.ParallelDevice(1) as device:
         compare(device, [64, 128, 10], 128)
+        compare(device, [64, 128, 10], 256)
         compare(device, [784, 1024, 1024, 10], 512)

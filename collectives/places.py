@@ -101,9 +101,7 @@ BEFORE_HOST_WAITS: list[Any] = []
 
 
 def on_gpu(x: Any) -> bool:
-    if type(x) is np.ndarray:
-        return False
-    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    return "cupy" in sys.modules and isinstance(x, getattr(sys.modules["cupy"], "ndarray", ()))
 
 
 def place_of(x: Any) -> Place:

@@ -14,7 +14,7 @@ from parallel_device import nests
 from parallel_device.components import Components
 from parallel_device.context import CURRENT, SEAT, Args
 from parallel_device.dispatch import apply, device_of
-from parallel_device.fusion import all_reduce_rows, as_operand, like_operand
+from parallel_device.fusion import all_reduce_rows, as_operand, like_operand, prepared_all_reduce
 from parallel_device.ops import Op, primitive
 from parallel_device.tensor import WEAK, ParallelTensor, tensors_in
 
@@ -24,6 +24,7 @@ ALL_REDUCE = Op(
     fresh=True,
     ours=True,
     joint=True,
+    prepare=prepared_all_reduce,
     varying=lambda leaves, op, groups, *_: groups is not None,
 )
 

@@ -150,10 +150,10 @@ def component(value: Any, index: int, hosts: list[np.ndarray]) -> Any:
     if kind is tuple or kind is list:
         items = []
         for item in value:
-            if type(item) is ParallelTensor:
+            if (own := type(item)) is ParallelTensor:
                 items.append(item._parts[index])
             else:
-                items.append(item if type(item) in _ATOMS else component(item, index, hosts))
+                items.append(item if own in _ATOMS else component(item, index, hosts))
         return items if kind is list else tuple(items)
     if kind is ParallelTensor:
         return value._parts[index]

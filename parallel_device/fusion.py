@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,9 +16,8 @@ from parallel_device.context import Args
 from parallel_device.gpu import GpuScalar
 from parallel_device.tensor import WEAK
 
-ndarray = np.ndarray
 BARE = ("",)  # the paths of a nest that is one array
-_USUAL = frozenset((ndarray, np.float32, np.float64, np.int64))
+_USUAL = frozenset((np.ndarray, np.float32, np.float64, np.int64))
 _form = operator.attrgetter("dtype", "shape")
 
 Slots = list[tuple[int, slice, tuple[int, ...]]]  # each leaf of a message, its place and its shape
@@ -85,34 +84,39 @@ def _unfuse(total: Any, slots: Slots, leaves: list[Any], results: list[Any]) -> 
         results[leaf] = piece if shape else like_operand(piece, leaves[leaf])
 
 
-def _alone_in_process(device: Components, row: Args) -> list[Any]:
-    """The same steps as below, for one component that holds NumPy's own arrays and scalars."""
-    leaves, op, groups, paths, label = row
-    if paths == BARE:
-        total = _reduce(
-            device, [np.asarray(leaves[0])], False, op, groups, _layout(label, paths, ())
-        )[0]
+def prepared_all_reduce(
+    device: Components, forms: tuple[Any, ...], row: Args
+) -> Callable[..., Any]:
+    """The all-reduce of leaves that have these (dtype, shape), for a process whose one component
+    holds NumPy's own arrays and scalars. A replay keeps it, and so works the layout out once."""
+    _, op, groups, paths, label = row
+    layout, count = _layout(label, paths, forms), len(forms)
+
+    def single(leaves: list[Any]) -> list[Any]:
+        (total,) = _reduce(device, [np.asarray(leaves[0])], False, op, groups, layout)
         return [total if total.ndim else total[()]]
-    layout, results = _layout(label, paths, tuple(map(_form, leaves))), [None] * len(leaves)
-    for slots in layout.messages:
-        buffer = np.concatenate(
-            leaves if len(slots) == len(leaves) else [leaves[s[0]] for s in slots], None
-        )
-        _unfuse(_reduce(device, [buffer], True, op, groups, layout)[0], slots, leaves, results)
-    return results
+
+    def fused(leaves: list[Any]) -> list[Any]:
+        results = [None] * count
+        for slots in layout.messages:
+            buffer = np.concatenate([leaves[slot[0]].ravel() for slot in slots])
+            _unfuse(_reduce(device, [buffer], True, op, groups, layout)[0], slots, leaves, results)
+        return results
+
+    return single if count == 1 else fused
 
 
 def all_reduce_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]:
     """Each row is (leaves, op, groups, paths, label). Returns each component's reduced leaves."""
     leaves, op, groups, paths, label = rows[0]
     if device.direct and leaves and _USUAL.issuperset(map(type, leaves)):
-        return [_alone_in_process(device, rows[0])]
+        return [prepared_all_reduce(device, tuple(map(_form, leaves)), rows[0])(leaves)]
     # Lengths are summed on the host, where using them doesn't wait for a GPU.
     numbers = device.gpus and all(type(leaf) in WEAK for leaf in leaves)
     places = [HOST] * len(rows) if numbers else device.places
     try:
         arrays = [
-            [x if type(x) is ndarray and not place.gpu else as_operand(x, place) for x in row[0]]
+            [x if type(x) is np.ndarray and not place.gpu else as_operand(x, place) for x in row[0]]
             for row, place in zip(rows, places)
         ]
         layouts = [_layout(label, paths, tuple(map(_form, xs))) for xs in arrays]

@@ -1,6 +1,7 @@
 """Runs one op on a GPU component: CuPy's version of it if there is one, else through the host."""
 
 import importlib
+import sys
 from typing import Any
 
 import numpy as np
@@ -162,9 +163,6 @@ def _through_host(op: Op, place: Place, args: Args, kwargs: Kwargs, why: Excepti
     return substitute(result, store)
 
 
-def module_of(*values: Any) -> Any:
-    """NumPy, or CuPy if one of the values is on a GPU."""
-    for value in values:
-        if type(value) is not np.ndarray and on_gpu(value):
-            return importlib.import_module("cupy")
-    return np
+def module_of(value: Any) -> Any:
+    """NumPy, or CuPy for an array on a GPU."""
+    return np if type(value) is np.ndarray or not on_gpu(value) else sys.modules["cupy"]

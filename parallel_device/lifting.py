@@ -17,6 +17,7 @@ from parallel_device.tensor import ParallelTensor
 
 _solo: dict[int, Components] = {}
 _lock = threading.Lock()
+_AS_IT_IS = nullcontext()
 
 
 class Solo(Components):
@@ -54,7 +55,7 @@ class Lift:
         return apply(marked, (on_device(self.device, value), True))
 
     def entered(self) -> AbstractContextManager[Any]:
-        return setting(CURRENT, self.device) if self.plain else nullcontext()
+        return setting(CURRENT, self.device) if self.plain else _AS_IT_IS
 
     def results(self, nest: Any) -> Any:
         return plain_values(nest) if self.plain else nest

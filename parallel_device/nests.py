@@ -22,7 +22,9 @@ def _only_numbers(items: list[Any]) -> bool:
 
 def is_array_list(value: Any) -> bool:
     """A list that holds only numbers, at any depth, is an array and not a nest."""
-    return type(value) is list and _only_numbers(value)
+    if type(value) is not list or (value and type(value[0]) is ParallelTensor):
+        return False
+    return _only_numbers(value)
 
 
 def is_array(value: Any) -> bool:

@@ -133,7 +133,7 @@ def _checked(ids: Any, count: int, what: str) -> Any:
         raise TypeError(f"{what} must be integers, not {ids.dtype}. Convert them with astype(int).")
     xp, ids = module_of(ids), ids.astype(np.intp, copy=False)
     # As an unsigned number, a negative one is huge: one pass finds both kinds.
-    if ids.size and (xp is not np or np.maximum.reduce(ids.view(np.uintp), None) >= count):
+    if ids.size and (xp is not np or not 0 <= ids.item(ids.view(np.uintp).argmax()) < count):
         check_when_read(partial(_refuse_outside, what, count), xp.stack([ids.min(), ids.max()]))
         ids = ids.clip(0, count - 1)
     return ids
@@ -149,7 +149,7 @@ def _cross_entropy(logits: Any, labels: Any) -> tuple[Any, Any]:
         )
     xp, classes = module_of(logits), logits.shape[-1]
     count, picks = labels.size, _checked(labels, classes, "labels").ravel()
-    table = _floating(logits).reshape(count, classes)
+    table = _floating(logits if logits.ndim == 2 else logits.reshape(count, classes))
     if classes <= FEW_CLASSES:
         columns = storage = table.T.copy()
         picks = picks * count + xp.arange(count)
@@ -162,8 +162,10 @@ def _cross_entropy(logits: Any, labels: Any) -> tuple[Any, Any]:
     total = xp.exp(columns, out=columns).sum(0)
     columns /= total
     flat[picks] -= 1
-    losses = (xp.log(total) - chosen).reshape(labels.shape)
-    return losses if labels.ndim else losses[()], columns.T.reshape(logits.shape)
+    losses = xp.log(total) - chosen
+    if labels.ndim == 1:
+        return losses, columns.T
+    return losses.reshape(labels.shape)[()], columns.T.reshape(logits.shape)
 
 
 @primitive(fresh=True)

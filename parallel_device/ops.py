@@ -95,6 +95,8 @@ class Op:
     # row, and returns each one's result.
     joint: bool = False
     varying: Callable[..., bool] | None = None  # marks the results, in place of the usual rule
+    # From the device, its first argument's (dtype, shape)s and its row: a quicker function.
+    prepare: Callable[..., Any] | None = None
     exports: bool = False  # its arguments' values go where no gradient can follow
     keeps_shapes: bool = True  # of a joint op: its shapes follow from the local ones
 

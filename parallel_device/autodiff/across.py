@@ -85,7 +85,7 @@ def verify_sample(device: Components, rows: Sequence[Args]) -> list[None]:
     table, names, precision = rows[0]
     if device.gpus and on_gpu(table):
         check_when_read(partial(_compare_rows, names, precision, user_line()), table)
-    elif (bits := table.tobytes()) != bits[: table.strides[0]] * len(table):
+    elif (bits := table.tobytes()) != bits[: len(bits) // len(table)] * len(table):
         _compare_rows(names, precision, "", table)
     return [None] * len(rows)
 

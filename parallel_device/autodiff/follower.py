@@ -40,10 +40,6 @@ def is_real(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
 
 
-def _drop(table: dict[int, Any], key: int, _: object) -> None:
-    table.pop(key, None)
-
-
 def _misuse(op: Op, error: TypeError) -> GradientError:
     return unsupported(f"{op.bare_name} with these arguments ({str(error).partition(') ')[2]})")
 
@@ -87,7 +83,7 @@ class Follower(Layer):
 
     def follow(self, tensor: ParallelTensor, mark: Any) -> None:
         key = id(tensor)
-        reference = weakref.ref(tensor, partial(_drop, self._entries, key))
+        reference = weakref.ref(tensor, partial(self._entries.pop, key))
         self._entries[key] = (reference, mark, self._writes.get(tensor._memory, 0))
 
     def mark_of(self, tensor: ParallelTensor, below: Stack = ()) -> Any:
@@ -118,8 +114,11 @@ class Follower(Layer):
     def handle(self, below: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
         marks = {}
         for item in find((args, kwargs) if kwargs else args, []):
-            if type(item) is ParallelTensor and (mark := self.mark_of(item, below)) is not None:
-                marks[id(item)] = mark
+            if self._writes and type(item) is ParallelTensor:
+                if (mark := self.mark_of(item, below)) is not None:
+                    marks[id(item)] = mark
+            elif (entry := self._entries.get(id(item))) and entry[1] is not None:
+                marks[id(item)] = entry[1]
         if (kwargs or len(args) > op.harmless) and (targets := op.written(args, kwargs)):
             return self._write(below, device, op, args, kwargs, marks, targets)
         if marks and type(args[0] if args else None) in (list, tuple) and _wants_array(op, args[0]):
@@ -137,7 +136,7 @@ class Follower(Layer):
             if result is args[0]:
                 return result
             if result._memory is not None and result._memory is getattr(args[0], "_memory", None):
-                reference = weakref.ref(result, partial(_drop, self._views, id(result)))
+                reference = weakref.ref(result, partial(self._views.pop, id(result)))
                 self._views[id(result)] = (reference, op, args, kwargs)
         if marks and op is not stopped:
             self._derive(below, op, RULES.get(op.key), args, kwargs, marks, result)

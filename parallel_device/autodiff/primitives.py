@@ -4,7 +4,9 @@ Shapes differ between components, and in a replay even between calls, so a rule 
 a tuple: it passes an `Each` to one of these.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +17,10 @@ from parallel_device.context import LAYERS
 from parallel_device.dispatch import apply
 from parallel_device.gpu import module_of
 from parallel_device.ops import Op, primitive
-from parallel_device.tensor import Each, ParallelTensor
+from parallel_device.tensor import WEAK, Each, ParallelTensor
 
 Shape = tuple[int, ...]
+_shape = operator.attrgetter("shape")
 NEVER = float("inf")
 
 
@@ -25,7 +28,9 @@ def shapes_of(x: Any) -> Any:
     """A tensor's shapes as an `Each`; a host value's plain shape."""
     if type(x) is not ParallelTensor:
         return np.shape(x)
-    shapes = Each([getattr(part, "shape", ()) for part in x._parts], not x.replicated)
+    parts, memory = x._parts, x._memory
+    values = [()] * len(parts) if type(parts[0]) in WEAK else list(map(_shape, parts))
+    shapes = Each(values, x._varying or (memory is not None and memory.varying))
     for layer in LAYERS.get():
         layer.measured(x, shapes)
     return shapes
@@ -86,6 +91,9 @@ def zeros_like(x: ParallelTensor) -> ParallelTensor:
     return full(x._device, shapes_of(x), 0, x.dtype)
 
 
+_ones = functools.lru_cache(maxsize=8)(np.ones)
+
+
 @primitive()
 def sum_to(g: Any, shape: Shape) -> Any:
     """Undo broadcasting."""
@@ -93,8 +101,8 @@ def sum_to(g: Any, shape: Shape) -> Any:
         return g
     extra = g.ndim - len(shape)
     if extra == 1 and g.shape[1:] == shape:
-        if type(g) is np.ndarray and g.ndim == 2 and g.dtype.char in "fd":
-            return np.ones(len(g), g.dtype) @ g  # BLAS is several times faster than the sum
+        if type(g) is np.ndarray and g.ndim == 2 and g.dtype.char in "fd" and len(g) <= 1 << 16:
+            return _ones(len(g), g.dtype) @ g  # BLAS is several times faster than the sum
         return g.sum(0)
     padded = ((1,) * extra + shape)[max(-extra, 0) :]
     axes = tuple(axis for axis, length in enumerate(padded) if length == 1 != g.shape[axis])

@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import operator
 from collections.abc import Sequence
 from functools import partial
 from types import FunctionType
@@ -95,17 +94,11 @@ def fit(g: ParallelTensor, form: tuple[Each, np.dtype]) -> ParallelTensor:
     return g if g.dtype == dtype else g.astype(dtype)
 
 
-def _fit_array(g: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
-    if g.shape != shape:
-        g = sum_to.function(g, shape)
-    return g if g.dtype == dtype else g.astype(dtype)
-
-
 class _Pass:
     """One backward pass. Steps are taken in reverse order, which is the same on every rank."""
 
     def __init__(self, device: Any) -> None:
-        self._device = device
+        self._device, self._current = device, CURRENT.get()
         self._pending: dict[Step, list[Any]] = {}
         self._queue: list[tuple[int, Step]] = []
         # With no layer to see them, pullbacks needn't be forwarded op by op.
@@ -122,12 +115,16 @@ class _Pass:
         cotangents, g = self._cotangents(step), fit(g, step.forms[index])
         cotangents[index] = g if cotangents[index] is None else cotangents[index] + g
 
-    def _add_arrays(self, node: Node, parts: Sequence[Any]) -> None:
+    def _add_arrays(self, node: Node, parts: list[Any]) -> None:
         step, index = node
         cotangents, (shapes, dtype) = self._cotangents(step), step.forms[index]
-        parts = list(map(_fit_array, parts, shapes.values, itertools.repeat(dtype)))
-        if cotangents[index] is not None:
-            parts = list(map(operator.add, cotangents[index]._parts, parts))
+        for position, g in enumerate(parts):
+            if g.shape != shapes.values[position]:
+                g = sum_to.function(g, shapes.values[position])
+            if g.dtype != dtype:
+                g = g.astype(dtype)
+            earlier = cotangents[index]
+            parts[position] = g if earlier is None else earlier._parts[position] + g
         cotangents[index] = new_tensor(self._device, parts, True)
 
     def _pull(self, step: Step, g: Any) -> None:
@@ -139,17 +136,22 @@ class _Pass:
 
     def _pull_arrays(self, step: Step, g: Any) -> None:
         device = self._device
-        for (function, *saved), mark in step.edges:
+        for pullback, mark in step.edges:
+            function, arguments = pullback[0], (g, *pullback[1:])
             if device.count == 1:
-                pulled = [function(*component((g, *saved), 0, []))]
+                pulled = [function(*component(arguments, 0, []))]
             else:
-                rows = [component((g, *saved), index, []) for index in range(device.count)]
-                size = sum(getattr(x, "size", 0) for x in rows[0] if type(x) is np.ndarray)
+                rows = [component(arguments, index, []) for index in range(device.count)]
+                size = sum(x.size for x in rows[0] if type(x) is np.ndarray)
                 large = size >= step.op.threaded_from
                 pulled = device.on_each(partial(_call_row, function, rows), large)
-            for node, parts in zip(mark, zip(*pulled)) if type(mark) is list else ((mark, pulled),):
+            if type(mark) is not list:
+                if pulled[0] is not None:
+                    self._add_arrays(mark, pulled)
+                continue
+            for node, parts in zip(mark, zip(*pulled)):
                 if node is not None and parts[0] is not None:
-                    self._add_arrays(node, parts)
+                    self._add_arrays(node, list(parts))
 
     def run(self, found: dict[Step, list[Any]], last: bool) -> None:
         while self._queue:
@@ -165,10 +167,12 @@ class _Pass:
                         "before the write."
                     )
             g = cotangents if step.several else cotangents[0]
-            if self._bare and not (step.op.joint or step.op.name == "custom_gradient"):
-                with setting(CURRENT, None):
-                    self._pull_arrays(step, g)
-            else:
+            if step.op.name == "custom_gradient":
+                with setting(CURRENT, self._current):
+                    self._pull(step, g)
+            elif self._bare and not step.op.joint:
+                self._pull_arrays(step, g)
+            elif step.edges:
                 self._pull(step, g)
             if last:
                 step.edges, step.saved = [], []
@@ -188,5 +192,6 @@ def backward(
         walk = _Pass(seeds[0][1]._device)
         for node, seed in seeds:
             walk.add(node, seed)
-        walk.run(found, last)
+        with setting(CURRENT, None):  # so that rules make no tensors of plain arrays
+            walk.run(found, last)
     return [found[node[0]][node[1]] if node and found[node[0]] else None for node in wanted]

@@ -43,6 +43,10 @@ def _under(
         return function(*args, **kwargs)
 
 
+def _has_fixed_forms(leaves: list[Any]) -> bool:
+    return bool(leaves) and all(type(x) is Value and x.forms and not x.dynamic for x in leaves)
+
+
 class Source:
     """The code for one place, and the names that it uses."""
 
@@ -92,7 +96,7 @@ class Source:
         if step.kwargs or step.writes or value not in step.reads or len(step.gives) != 1:
             return False
         result = step.gives[0]
-        large = bool(value.forms) and np.prod(value.forms[0][0]) >= REUSE_FROM
+        large = bool(value.forms) and np.prod(value.forms[0][1]) >= REUSE_FROM
         return large and value.forms == result.forms and not (value.dynamic or result.dynamic)
 
     def _name(self, thing: Any, hint: str) -> str:
@@ -138,6 +142,10 @@ class Source:
         target = f"{self._pattern(step, step.result)} = " if step.gives else ""
         if op.transparent:
             return target + arguments
+        if op.prepare and self._device.direct and _has_fixed_forms(step.args[0]):
+            forms = tuple(value.forms[0] for value in step.args[0])
+            name = self._name(op.prepare(self._device, forms, step.args), op.name)
+            return f"{target}{name}({self._expression(step.args[0])})"
         if op.joint and self._device.direct:  # nobody else to wait for, so the code can call it
             name = self._name(op.function, op.name)
             row = f"({arguments}{',' * bool(arguments)})"

@@ -93,6 +93,9 @@ class Function:
             return self._f(*args, **kwargs)
         if program is None and signature in self._programs:
             return self._f(*args, **kwargs)
+        if program and not (hosts or lift.plain or LAYERS.get()) and program.is_current():
+            self._retraces = 0
+            return program.replay(tensors)
         with lift.entered():
             if not program or not program.is_current():
                 result = self._record(signature, spec, leaves, bool(kwargs))

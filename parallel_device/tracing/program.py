@@ -71,7 +71,7 @@ class Program:
         ]
         self._slots = [order[leaf] if type(leaf) is Value else -1 for leaf in self._leaves]
         self._threaded = any(
-            sum(np.prod(shape) for value in step.reads for shape, _ in value.forms[:1])
+            sum(np.prod(shape) for value in step.reads for _, shape in value.forms[:1])
             >= step.op.threaded_from
             for step in self._steps
         )
@@ -97,6 +97,8 @@ class Program:
         return not self._states or all(state_of(item) == state for item, state in self._states)
 
     def _result(self, values: Sequence[Any]) -> Any:
+        if -1 not in self._slots:
+            return self._structure.build(list(map(values.__getitem__, self._slots)))
         return self._structure.build(
             [
                 values[slot]

@@ -29,7 +29,8 @@ class Value:
     """A variable of the recorded program."""
 
     name: str
-    forms: list[Any] = field(default_factory=list)  # each component's (shape, dtype), if arrays
+    forms: list[Any] = field(default_factory=list)  # each component's (dtype, shape), if NumPy's
+    scalar: bool = False
     weak: bool = False
     dynamic: bool = False  # its shape may be another in a replay
     constant: bool = False  # it is the same in every replay
@@ -67,10 +68,6 @@ def values_in(template: Any) -> list[Value]:
     return [item for item in items if type(item) is Value]
 
 
-def _forget(table: dict[int, Any], key: int, _: object) -> None:
-    table.pop(key, None)
-
-
 class Tracer(Layer):
     def __init__(self, device: Any) -> None:
         self.device = device
@@ -92,12 +89,13 @@ class Tracer(Layer):
             self._values[id(item)] = (value, item)
             return value
         value.weak = type(item._parts[0]) in WEAK
-        if all(type(part) is np.ndarray for part in item._parts):
-            value.forms = [(part.shape, part.dtype) for part in item._parts]
+        if all(type(part) is np.ndarray or isinstance(part, np.generic) for part in item._parts):
+            value.forms = [(part.dtype, part.shape) for part in item._parts]
+        value.scalar = is_scalar(item)
         # Weakly, so that tracing takes no more memory than running.
         self._values[id(item)] = (
             value,
-            weakref.ref(item, partial(_forget, self._values, id(item))),
+            weakref.ref(item, partial(self._values.pop, id(item))),
         )
         return value
 
@@ -167,8 +165,8 @@ class Tracer(Layer):
         ]
         writes = [self.value_of(t) for t in targets if type(t) is ParallelTensor]
         if writes:  # through a view, a write may reach any of them
-            for value, _ in self._values.values():
-                value.constant = value.constant and not value.forms and not self.device.gpus
+            for value, item in list(self._values.values()):
+                value.constant = value.constant and (value.scalar or type(item) is Each)
         step = Step(op, recorded, named, self.template(result), reads, gives, writes, user_line())
         if (errors := np.geterr()) != self._errors:
             step.errors = dict(errors)
