@@ -76,7 +76,11 @@ class Communicator:
 
     def reduce(self, x: Any, op: str = "sum", root: int = 0) -> Array:
         """As `all_reduce` on the root; None on the other ranks."""
-        return self._general(None, "reduce", x, op=op, root=root)
+        known = type(root) is int and 0 <= root < self._group.size
+        result = self._fast.all_reduce(x, op, None, 1 + root) if known else None
+        if result is None or result is False:
+            return self._general(result, "reduce", x, op=op, root=root)
+        return result if root == self._group.rank else None
 
     def broadcast(self, x: Any, root: int = 0, *, out: Array = None) -> Array:
         """The root's `x`. On other ranks `x` is ignored, and may be None."""
@@ -94,11 +98,17 @@ class Communicator:
 
     def gather(self, x: Any, root: int = 0, axis: int = 0) -> Array:
         """As `all_gather` on the root; None on the other ranks."""
-        return self._general(None, "gather", x, root=root, axis=axis)
+        result = self._fast.gather(x, root, axis)
+        if result is None or result is False:
+            return self._general(result, "gather", x, root=root, axis=axis)
+        return None if result is True else result
 
     def scatter(self, x: Any, root: int = 0, axis: int = 0) -> Array:
         """This rank's piece of `np.array_split` of the root's `x`. Elsewhere `x` may be None."""
-        return self._general(None, "scatter", x, root=root, axis=axis)
+        result = self._fast.scatter(x, root, axis)
+        if result is None or result is False:
+            return self._general(result, "scatter", x, root=root, axis=axis)
+        return result
 
     def reduce_scatter(self, x: Any, op: str = "sum", axis: int = 0, *, out: Array = None) -> Array:
         """This rank's piece of `np.array_split` of the all-reduce."""

@@ -2,7 +2,7 @@
 #include "board.h"
 
 #define STREAM_FROM (12 << 20)    /* a result this large would only push everything else out of cache */
-#define TWO_WAY_FACTOR 32         /* cells beat pulls for longer when each is read and then rewritten */
+#define ONE_WAY_FACTOR 16         /* cells beat pulls for longer where a pull leaves the root idle */
 #define CELL_BUDGET (1024 * 1024) /* per rank, whatever the number of peers */
 
 static size_t cell_size(int size) {
@@ -161,7 +161,7 @@ int reduce_scatter(Board *board, uint64_t key, Kernel kernel, char *out) {
  * go. The first round carries both a chunk and, in `longest`, what the ranks need to choose. */
 
 static int pulled(Board *board, size_t bytes) {
-    size_t factor = board->one_way ? 1 : TWO_WAY_FACTOR;
+    size_t factor = board->one_way ? ONE_WAY_FACTOR : 1;
     return board->pull_from > TINY && bytes >= (size_t)board->pull_from * factor;
 }
 

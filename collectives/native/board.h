@@ -42,7 +42,7 @@ typedef struct {
     size_t cell_size;
     Py_ssize_t pull_from; /* pieces this large are read from the peer's own memory; 0 for never */
     int rank, size;
-    char busy, open, one_way; /* the last: the call is a broadcast */
+    char busy, open, one_way; /* the last: data only leaves the root */
     char *scratch;            /* private, of CHUNK bytes */
     uint64_t round;
     unsigned long long calls; /* collectives entered through a fast path */

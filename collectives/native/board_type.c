@@ -8,7 +8,7 @@
 #include <structmember.h>
 #include <unistd.h>
 
-enum { ALL_REDUCE = 1, BROADCAST, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BARRIER };
+enum { ALL_REDUCE = 1, BROADCAST, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BARRIER, GATHER, SCATTER };
 
 #define ARRAY(object) ((PyArrayObject *)(object))
 #define EXPECT(count) \
@@ -96,8 +96,9 @@ static void split_rows(Board *board, PyObject *x, Span *pieces) {
     }
 }
 
-static npy_intp own_rows(Board *board, PyObject *x) {
-    npy_intp rows = PyArray_DIM(ARRAY(x), 0);
+static void clear_spans(Board *board) { memset(board->sends, 0, 2 * board->size * sizeof(Span)); }
+
+static npy_intp own_rows(Board *board, npy_intp rows) {
     return rows / board->size + (board->rank < rows % board->size);
 }
 
@@ -137,7 +138,7 @@ static PyObject *fast_reduce_scatter(Board *board, PyObject *const *args, Py_ssi
     int op = op_of(args[1]);
     Kernel kernel = code && op >= 0 ? find_kernel(code, op) : NULL;
     if (!kernel || !is_zero(args[2]) || !PyArray_NDIM(ARRAY(x))) Py_RETURN_NONE;
-    PyObject *result = rows_for(args[3], x, code, own_rows(board, x));
+    PyObject *result = rows_for(args[3], x, code, own_rows(board, PyArray_DIM(ARRAY(x), 0)));
     if (!result || !enter(board, result, span_of(x).size)) Py_RETURN_NONE;
     split_rows(board, x, board->sends);
     Span to = span_of(result);
@@ -165,15 +166,41 @@ static PyObject *fast_all_to_all(Board *board, PyObject *const *args, Py_ssize_t
     PyObject *x = args[0];
     unsigned code = plain_code(x);
     if (!code || !is_zero(args[1]) || !is_zero(args[2]) || !PyArray_NDIM(ARRAY(x))) Py_RETURN_NONE;
-    PyObject *result = rows_for(args[3], x, code, own_rows(board, x) * board->size);
+    PyObject *result = rows_for(args[3], x, code, own_rows(board, PyArray_DIM(ARRAY(x), 0)) * board->size);
     if (!result || !enter(board, result, 0)) Py_RETURN_NONE;
     split_rows(board, x, board->sends);
     split_rows(board, result, board->receives);
     return leave(board, move(board, key_of(ALL_TO_ALL, 0, code, x), 0), result);
 }
 
-/* The array that the root's slot describes. The slot is checked: it is another process's word. */
-static PyObject *described_array(const Slot *shared) {
+static PyObject *fast_gather(Board *board, PyObject *const *args, Py_ssize_t given) {
+    EXPECT(3);
+    PyObject *x = args[0];
+    unsigned code = plain_code(x);
+    long root;
+    if (!code || !small_int(args[1], board->size, &root) || !is_zero(args[2])) Py_RETURN_NONE;
+    npy_intp rows = PyArray_NDIM(ARRAY(x)) ? PyArray_DIM(ARRAY(x), 0) : 1;
+    if (rows > NPY_MAX_INTP / board->size) Py_RETURN_NONE;
+    int receiving = root == board->rank;
+    PyObject *result = receiving ? rows_for(Py_None, x, code, rows * board->size) : Py_NewRef(Py_True);
+    if (!result || !enter(board, result, 0)) Py_RETURN_NONE;
+    clear_spans(board);
+    board->sends[root] = span_of(x);
+    if (receiving) split_rows(board, result, board->receives);
+    return leave(board, move(board, mix(key_of(GATHER, 0, code, x), (uint64_t)root), 0), result);
+}
+
+static void describe(Slot *mine, PyObject *x, unsigned code) {
+    int ndim = PyArray_NDIM(ARRAY(x));
+    mine->code = code;
+    mine->ndim = (uint32_t)ndim;
+    for (int axis = 0; axis < ndim; axis++) mine->shape[axis] = PyArray_DIM(ARRAY(x), axis);
+    mine->form = form_of(code, ndim, PyArray_DIMS(ARRAY(x)));
+}
+
+/* The array that the root's slot describes, or with `scattered` this rank's piece of it. The slot
+ * is checked: it is another process's word. */
+static PyObject *described_array(Board *board, const Slot *shared, int scattered) {
     Slot root;
     memcpy(&root, shared, sizeof root);
     npy_intp shape[SLOT_DIMS];
@@ -181,7 +208,33 @@ static PyObject *described_array(const Slot *shared) {
     if (root.ndim > SLOT_DIMS || !known_code(root.code) ||
         form_of(root.code, (int)root.ndim, shape) != root.form)
         return PyErr_Format(PyExc_RuntimeError, "the header in shared memory is damaged");
+    if (scattered) shape[0] = own_rows(board, shape[0]);
     return new_array(root.code, (int)root.ndim, shape);
+}
+
+static PyObject *fast_scatter(Board *board, PyObject *const *args, Py_ssize_t given) {
+    EXPECT(3);
+    PyObject *x = args[0], *result = NULL;
+    long root;
+    if (!small_int(args[1], board->size, &root) || !is_zero(args[2])) Py_RETURN_NONE;
+    int sending = root == board->rank;
+    unsigned code = sending ? plain_code(x) : 0;
+    if (sending && (!code || !PyArray_NDIM(ARRAY(x)) || PyArray_NDIM(ARRAY(x)) > SLOT_DIMS)) Py_RETURN_NONE;
+    if (!enter(board, NULL, 0)) Py_RETURN_NONE;
+    clear_spans(board);
+    if (sending) {
+        split_rows(board, x, board->sends);
+        describe(slot(board, board->rank, board->round + 1), x, code);
+    }
+    board->one_way = 1;
+    int outcome = start_move(board, mix(mix(1, SCATTER), (uint64_t)root), 0);
+    if (outcome == DONE) {
+        hold_gil(&board->patience);
+        result = described_array(board, slot(board, (int)root, board->round), 1);
+        if (result) board->receives[root] = span_of(result);
+        outcome = result ? finish_move(board, 0) : FAILED;
+    }
+    return leave(board, outcome, result);
 }
 
 static PyObject *fast_broadcast(Board *board, PyObject *const *args, Py_ssize_t given) {
@@ -203,15 +256,10 @@ static PyObject *fast_broadcast(Board *board, PyObject *const *args, Py_ssize_t 
     }
     if (!enter(board, result, 0)) Py_RETURN_NONE;
     Slot *mine = slot(board, board->rank, board->round + 1);
-    for (int rank = 0; rank < board->size; rank++)
-        board->sends[rank] = board->receives[rank] = (Span){NULL, 0};
-    if (sending) {
-        board->sends[root] = span_of(x);
-        mine->code = code;
-        mine->ndim = (uint32_t)ndim;
-        for (int axis = 0; axis < ndim; axis++) mine->shape[axis] = PyArray_DIM(ARRAY(x), axis);
-    }
-    mine->form = result ? form_of(code, ndim, PyArray_DIMS(ARRAY(result))) : 0;
+    clear_spans(board);
+    if (sending) board->sends[root] = span_of(x);
+    mine->form = 0;
+    if (result) describe(mine, result, code);
     board->one_way = 1;
     int outcome = start_move(board, mix(mix(1, BROADCAST), (uint64_t)root), 1);
     Slot *roots = slot(board, (int)root, board->round);
@@ -221,7 +269,7 @@ static PyObject *fast_broadcast(Board *board, PyObject *const *args, Py_ssize_t 
     }
     if (outcome == DONE && !result) {
         hold_gil(&board->patience);
-        if (!(result = described_array(roots))) outcome = FAILED;
+        if (!(result = described_array(board, roots, 0))) outcome = FAILED;
     }
     if (outcome == DONE) {
         board->receives[root] = span_of(result);
@@ -362,6 +410,8 @@ static PyMethodDef methods[] = {
     METHOD("all_gather", fast_all_gather, METH_FASTCALL),
     METHOD("all_to_all", fast_all_to_all, METH_FASTCALL),
     METHOD("broadcast", fast_broadcast, METH_FASTCALL),
+    METHOD("gather", fast_gather, METH_FASTCALL),
+    METHOD("scatter", fast_scatter, METH_FASTCALL),
     METHOD("barrier", fast_barrier, METH_NOARGS),
     METHOD("agree", agree, METH_O),
     METHOD("reduce", reduce, METH_FASTCALL),

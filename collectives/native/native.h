@@ -74,6 +74,7 @@ typedef struct {
     int64_t began, ticked, waited; /* nanoseconds */
 } Patience;
 
+int64_t now(void);
 void release_gil(Patience *patience);
 void hold_gil(Patience *patience);
 void relax(Patience *patience); /* spin, yield or sleep, by how long the wait has lasted */

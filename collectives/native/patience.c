@@ -9,7 +9,7 @@
 #define LONGEST_SLEEP_NS 5000000
 #define TICK_NS 300000
 
-static int64_t now(void) {
+int64_t now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;

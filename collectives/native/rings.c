@@ -7,7 +7,9 @@
  *
  * In a sendrecv, a large body is first only offered: one frame has its head and its address, and a
  * reader who expects it copies it straight from the writer's memory. An offer that is declined or
- * withdrawn counts for nothing, and the message then goes in frames. */
+ * withdrawn counts for nothing, and the message then goes in frames. Between cores that share a
+ * cache, frames are faster than pulls, and between others slower; a process may be moved at any
+ * time. So each way's copying is timed, the cheaper is used, and now and then the other is tried. */
 #include "native.h"
 
 #include <structmember.h>
@@ -16,6 +18,7 @@
 #define FRAMES 16
 #define RING_BUDGET (1024 * 1024) /* per rank, whatever the number of peers */
 #define OFFER_FROM (48 * 1024)    /* bytes; below this a system call costs more than it saves */
+#define TRY_OTHER_EVERY 32
 #define OFFER UINT32_MAX          /* in place of a frame's size */
 #define LONGEST_PULL_NS 120e9
 #define GIVE_UP_NS 2000000        /* then Python takes over, and watches the wait */
@@ -60,6 +63,8 @@ typedef struct {
     int rank, size, crowded, refused; /* the kernel forbids pulling */
     size_t frame_size;
     long long allowance; /* bytes that the fast path may send before Python checks the limit */
+    double frame_cost, pull_cost; /* recent nanoseconds per byte */
+    unsigned choices;
     Peer *peers;
 } Rings;
 
@@ -79,6 +84,16 @@ static Receipt *receipt(Rings *rings, int from, int to) {
 
 static Frame *frame(Rings *rings, int from, int to, uint64_t number) {
     return (Frame *)((char *)receipt(rings, from, to) + LINE + number % FRAMES * rings->frame_size);
+}
+
+static void note_cost(double *cost, int64_t began, size_t bytes) {
+    double latest = (double)(now() - began) / (double)bytes;
+    *cost = *cost ? (*cost + LEAST(latest, 4 * *cost)) / 2 : latest; /* it may have been preempted */
+}
+
+static int should_offer(Rings *rings) {
+    int cheaper = rings->pull_cost <= 2 * rings->frame_cost; /* a frame is copied in, and out */
+    return ++rings->choices % TRY_OTHER_EVERY == 2 ? !cheaper : cheaper;
 }
 
 static Frame *free_frame(Rings *rings, int to) {
@@ -104,7 +119,9 @@ static int write_frame(Rings *rings, int to, Span head, Span body, size_t *done)
     if (!next) return 0;
     size_t lead = *done ? 0 : head.size, offset = *done ? *done - head.size : 0;
     size_t bytes = LEAST(body.size - offset, rings->frame_size - sizeof(Frame) - lead);
+    int64_t began = body.size >= OFFER_FROM && bytes > rings->frame_size / 2 ? now() : 0;
     copy(next->bytes + lead, body.data + offset, bytes);
+    if (began) note_cost(&rings->frame_cost, began, bytes);
     copy(next->bytes, head.data, lead);
     stamp(rings, to, next, (uint32_t)(lead + bytes));
     *done += lead + bytes;
@@ -157,7 +174,9 @@ static int answer_offer(Rings *rings, int from, size_t head_size, Span body) {
     if (came) {
         Origin origin;
         copy(&origin, frame(rings, from, rings->rank, number)->bytes + head_size, sizeof origin);
+        int64_t began = now();
         rings->refused = pull(origin.pid, body, origin.address) < 0;
+        if (body.size) note_cost(&rings->pull_cost, began, body.size);
         came = settle(ring, number, TAKING, rings->refused ? VOID : TAKEN) && !rings->refused;
     }
     pass_frame(rings, from);
@@ -377,7 +396,8 @@ static int prepare(Rings *rings, PyObject *const *args, Half *send, Half *receiv
     for (int axis = 0; axis < head->ndim; axis++) head->shape[axis] = PyArray_DIM((PyArrayObject *)x, axis);
     send->head_size = HEAD_SIZE(head->ndim);
     send->body = span_of(x);
-    send->offering = receive->active && !rings->refused && send->body.size >= OFFER_FROM;
+    send->offering =
+        receive->active && !rings->refused && send->body.size >= OFFER_FROM && should_offer(rings);
     return 1;
 }
 

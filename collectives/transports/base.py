@@ -136,4 +136,5 @@ class Gate:
     def _decline(self, *arguments: Any) -> Any:
         return None
 
-    all_reduce = reduce_scatter = all_gather = all_to_all = broadcast = barrier = _decline
+    all_reduce = reduce_scatter = all_gather = all_to_all = _decline
+    broadcast = gather = scatter = barrier = _decline

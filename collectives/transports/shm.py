@@ -16,7 +16,7 @@ try:
 except ImportError:  # installed without a C compiler
     native = None  # type: ignore[assignment]
 
-PULL_FROM = 48 << 10  # a broadcast this large is faster read straight from the root's memory
+PULL_FROM = 3 << 19  # pieces this large are faster read straight from the peer's memory
 TOKEN_BYTES = 16
 
 
@@ -90,6 +90,7 @@ class ShmTransport(Transport):
         self, memory: mmap.mmap, rank: int, size: int, crowded: bool, tick: Callable[[], Any]
     ) -> None:
         super().__init__(rank, size)
+        self.memory = memory
         self.board = native.Board(memory, rank, size, crowded, tick)
         self.board.pull_from = PULL_FROM
 

@@ -1,5 +1,6 @@
 """Every collective gives NumPy's result."""
 
+import struct
 import time
 
 import numpy as np
@@ -117,6 +118,25 @@ def test_every_rank_gets_the_same_bits_at_every_size(ranks, length):
         assert_same(comm.all_to_all(x), np.concatenate(pieces), exact=True)
         assert comm.all_reduce(x, out=x) is x
         assert_same(x, total, exact=True)
+
+    ranks(check)
+
+
+@pytest.mark.host_only
+def test_pieces_read_from_the_peers_memory_and_a_kernel_that_refuses(ranks):
+    def check(comm):
+        xs, root = [values(r, 30_000) for r in range(comm.size)], comm.size - 1
+        for refusing in (False, True) if comm.transport == "shm" else ():
+            comm._fast.pull_from = 64
+            if refusing and comm.rank == root:  # the others are told a process that doesn't exist
+                struct.pack_into("q", comm._group.transport.memory, 384 * root + 256, 2**30)
+            assert_same(comm.all_gather(xs[comm.rank]), np.concatenate(xs))
+            assert_same(
+                comm.scatter(xs[root], root), np.array_split(xs[root], comm.size)[comm.rank]
+            )
+            assert_same(comm.broadcast(xs[comm.rank], root), xs[root])
+            assert comm._fast.pull_from == (0 if refusing else 64)
+        assert comm.all_reduce(1) == comm.size
 
     ranks(check)
 
