@@ -82,8 +82,9 @@ class Sharing:
     def __enter__(self) -> None:
         with _lock:
             self._depth += 1
-            if self._depth == 1 and self._count > 1:
-                self._previous = _limit(max(1, process_share() // self._count))
+            # Also for one thread: a library loaded since the job began has not been limited yet.
+            if self._depth == 1 and (self._count > 1 or _process_share):
+                self._previous = _limit(max(1, process_share() // max(self._count, 1)))
 
     def __exit__(self, *_: object) -> None:
         with _lock:

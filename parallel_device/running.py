@@ -5,9 +5,13 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from collectives import MismatchError
 from collectives.call import Call, make_call
 from collectives.errors import user_line
 from collectives.meeting import Meeting
+from collectives.places import to_host
 from collectives.post.lookout import Wait
 from collectives.threaded import first_cause
 from parallel_device import gpu, nests, placing
@@ -38,6 +42,7 @@ class Seat(Components, Layer):
         super().__init__(device.team, [device.places[index].pinned()], range(rank, rank + 1))
         self._whole, self._index, self._meeting = device, index, meeting
         self._outer = LAYERS.get()
+        self._lent: list[tuple[ParallelTensor, bytes]] = []  # those that a tape relies on
 
     def __repr__(self) -> str:
         return f"<device {self.local_ids[0]}, inside device.run>"
@@ -54,10 +59,15 @@ class Seat(Components, Layer):
             return value.values[self._index]
         if type(value) is ParallelTensor and value._device is self._whole:
             self.escape(value, "device.run")
-            if not value.replicated:
-                memory_of(value).version += 1  # the function may write it
+            if not value.replicated and value._memory is not None and value._memory.saved:
+                self._lent.append((value, np.array(to_host(value._parts[self._index])).tobytes()))
             return placing.component(value, self._index, self.places[0])
         return value
+
+    def count_writes(self) -> None:
+        for tensor, before in self._lent:
+            if np.array(to_host(tensor._parts[self._index])).tobytes() != before:
+                memory_of(tensor).version += 1
 
     def argument(self, value: Any) -> Any:
         if type(value) is ParallelTensor or isinstance(value, Generator):
@@ -105,7 +115,10 @@ def run(device: Components, fn: Callable[..., Any], args: Args, kwargs: Kwargs) 
         LAYERS.set((seat,))
         try:
             with entered([other.places[0] for other in (*seats, seat)]):
-                results[index] = nests.map_nest(seat.own, fn(*own_args, **own_kwargs))
+                try:
+                    results[index] = nests.map_nest(seat.own, fn(*own_args, **own_kwargs))
+                except MismatchError as error:  # every rank has it, so they are still in step
+                    failures.append((index, error))
                 finish = make_call("finish", 0, 1, name="the end of device.run")
                 finish.origin = line
                 seat.execute([finish])
@@ -124,6 +137,8 @@ def run(device: Components, fn: Callable[..., Any], args: Args, kwargs: Kwargs) 
             contextvars.copy_context().run(work, 0)
         else:
             _on_threads(device, work, ended)
+    for seat in seats:
+        seat.count_writes()
     if failures:
         if group.size == 1:
             group.revive()

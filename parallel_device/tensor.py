@@ -31,12 +31,13 @@ def varying_error(how: str) -> VaryingError:
 class Memory:
     """What a tensor shares with its views. Most tensors never need one."""
 
-    __slots__ = ("frozen", "replica", "varying", "version")
+    __slots__ = ("frozen", "replica", "saved", "varying", "version")
 
     def __init__(self, replica: bool) -> None:
         self.varying = False  # something varying was written here
         self.replica = replica  # it was made for a replicated tensor
         self.version = 0  # counts writes
+        self.saved = False  # a tape has kept it for a gradient
         self.frozen = False  # a 0-d GPU array that stands for a NumPy scalar
 
 

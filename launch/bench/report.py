@@ -104,6 +104,7 @@ def write_plot(path: str, facts: dict[str, Any], rows: list[Row], peer: str | No
         if axes.lines:
             axes.set_xscale("log", base=2)
             axes.xaxis.set_major_formatter(lambda size, _: size_text(size))
+        axes.tick_params("x", labelrotation=30)
         axes.grid(alpha=0.3)
     if latency.lines:
         latency.set_yscale("log")

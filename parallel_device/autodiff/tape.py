@@ -19,6 +19,7 @@ from parallel_device.ops import Op
 from parallel_device.tensor import (
     Each,
     ParallelTensor,
+    memory_of,
     new_tensor,
     substitute,
     tensors_in,
@@ -73,7 +74,9 @@ class Recorder(Follower):
         if kind is ParallelTensor:
             if value._memory in self._writes and id(value) in self._views:
                 value = value.copy()  # a slice of an array that is being filled in
-            step.saved.append((value, version_of(value)))
+            memory = memory_of(value)
+            memory.saved = True
+            step.saved.append((value, memory.version))
             return value
         if kind is tuple or kind is list:
             return kind([v if type(v) in _PLAIN else self._keep(step, v) for v in value])

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from collectives import launcher
 from collectives.places import on_gpu
 from parallel_device import outlines
 from parallel_device.components import Components
@@ -99,10 +100,13 @@ def _device_of(tree: Any) -> Components:
         outlines.outline(tree, lambda value, path: found.append(value), arrays=False)
     generators = [value._device for value in found if type(value) is Generator]
     tensors = [value for value in found if type(value) is ParallelTensor]
-    return (
-        device_of(tensors, None if tensors else next(iter(generators), CURRENT.get()))
-        or Lift([]).device
-    )
+    device = device_of(tensors, None if tensors else next(iter(generators), CURRENT.get()))
+    if device is None and (job := launcher.detect()) and job.size > 1:
+        raise RuntimeError(
+            "par.save needs a device, so that the processes write one checkpoint together. Call it "
+            "inside `with device:`, or save a tensor."
+        )
+    return device or Lift([]).device
 
 
 def _write_file(folder: Location, name: str, arrays: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -102,6 +102,13 @@ def test_run_branches_and_communicates(device):
     assert_holds(device, second, xs[-1:] + xs[:-1])
 
 
+def test_a_mismatch_inside_run_leaves_any_device_usable(device):
+    if device.size > 1:
+        with pytest.raises(par.MismatchError, match="rank 1"):
+            device.run(lambda i: par.all_reduce(np.ones(int(i))), device.device_ids)
+    assert int(par.all_reduce(1)) == device.size
+
+
 def test_scikit_learn_runs_inside_run():
     from sklearn.linear_model import LinearRegression
 

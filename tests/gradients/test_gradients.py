@@ -146,6 +146,18 @@ def test_a_write_that_spoils_the_gradient_raises(code):
         par.grad(f)(numpy.ones(3))
 
 
+def test_run_spoils_a_saved_value_only_by_writing_it(device):
+    x, w = device.shard(X), np.ones(3)
+    with par.Tape() as tape:
+        tape.watch(w)
+        loss = par.all_reduce((x * w).sum())
+    device.run(abs, x)
+    assert_same(numpy.asarray(tape.gradient(loss, w)), X.sum(0))
+    device.run(lambda x: x.fill(0), x)
+    with pytest.raises(TypeError, match="overwritten"):
+        tape.gradient(loss, w)
+
+
 def test_saved_host_arrays_are_copied_and_ties_share():
     def f(x):
         y = x * host
