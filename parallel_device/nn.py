@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device.autodiff.rules.movement import Pullbacks
 from parallel_device.autodiff.rules.reductions import axes_of, product_of_others, unreduced
-from parallel_device.autodiff.rules.table import CONSTANT, rule
+from parallel_device.autodiff.rules.table import CONSTANT, Pullbacks, rule
 from parallel_device.context import CURRENT
 from parallel_device.dispatch import apply
 from parallel_device.gpu import module_of

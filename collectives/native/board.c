@@ -1,8 +1,9 @@
 /* The algorithms on a board. They touch Python only to wait. */
 #include "board.h"
 
-#define STREAM_FROM (12 << 20)    /* a result this large would only push everything else out of cache */
-#define ONE_WAY_FACTOR 16         /* cells beat pulls for longer where a pull leaves the root idle */
+#define STREAM_FROM \
+    (12 << 20)            /* a result this large would only push everything else out of cache */
+#define ONE_WAY_FACTOR 16 /* cells beat pulls for longer where a pull leaves the root idle */
 #define CELL_BUDGET (1024 * 1024) /* per rank, whatever the number of peers */
 
 static size_t cell_size(int size) {
@@ -11,7 +12,9 @@ static size_t cell_size(int size) {
 }
 
 /* Buffers start in the middle of a page, away from large arrays, which start near its beginning. */
-static size_t seat_bytes(int size) { return ((size_t)size * sizeof(Seat) + 2047) / 4096 * 4096 + 2048; }
+static size_t seat_bytes(int size) {
+    return ((size_t)size * sizeof(Seat) + 2047) / 4096 * 4096 + 2048;
+}
 
 static size_t public_bytes(int size) { return size == 2 ? 0 : (size_t)size * 2 * CHUNK; }
 
@@ -49,7 +52,7 @@ static Span part(Span whole, size_t offset, size_t limit) {
     return (Span){whole.data + offset, LEAST(whole.size - offset, limit)};
 }
 
-#define EACH_PEER(peer)                                                                  \
+#define EACH_PEER(peer)                                                                        \
     for (int peer = board->rank + 1 == board->size ? 0 : board->rank + 1; peer != board->rank; \
          peer = peer + 1 == board->size ? 0 : peer + 1)
 
@@ -60,7 +63,7 @@ int meet(Board *board, uint64_t key) {
     mine->key = key;
     atomic_store_explicit(&mine->round, round, memory_order_release);
     progressed(&board->patience);
-    EACH_PEER(peer) {
+    EACH_PEER (peer) {
         Slot *theirs = slot(board, peer, round);
         while (atomic_load_explicit(&theirs->round, memory_order_acquire) != round) {
             relax(&board->patience);
@@ -79,8 +82,9 @@ static void fold(Board *board, Kernel kernel, char *to, const char *mine, size_t
                  size_t whole) {
     const char *sum = NULL;
     for (int rank = 0; rank < board->size; rank++) {
-        const char *piece =
-            rank == board->rank ? mine : carrier(board, rank, board->rank, board->round, same, whole);
+        const char *piece = rank == board->rank
+                                ? mine
+                                : carrier(board, rank, board->rank, board->round, same, whole);
         if (sum) kernel(to, sum, piece, bytes);
         sum = sum ? to : piece;
     }
@@ -114,7 +118,7 @@ int all_reduce(Board *board, uint64_t key, Kernel kernel, Span x, char *out) {
     for (size_t done = 0; done < x.size;) {
         Span stretch = part(x, done, size * board->cell_size);
         size_t slice = (stretch.size + size * LINE - 1) / (size * LINE) * LINE;
-        EACH_PEER(peer) {
+        EACH_PEER (peer) {
             Span piece = part(stretch, peer * slice, slice);
             copy(cell(board, board->rank, peer, board->round + 1), piece.data, piece.size);
         }
@@ -122,16 +126,18 @@ int all_reduce(Board *board, uint64_t key, Kernel kernel, Span x, char *out) {
         if (outcome != DONE) return outcome;
         Span mine = part(stretch, board->rank * slice, slice);
         /* Reducing straight into shared lines is five times slower than copying whole lines there.
-         * So reduce into `out`, unless that is streamed, or is `x` and still has its turn to come. */
+         * So reduce into `out`, unless that is streamed, or is `x` and still has its turn to come.
+         */
         char *own = out + (mine.data - x.data);
         char *total = streamed || (own == mine.data && board->rank > 1) ? board->scratch : own;
         fold(board, kernel, total, mine.data, mine.size, 0, SIZE_MAX);
         copy(public(board, board->rank, board->round + 1), total, mine.size);
         if (total != own) deliver(streamed, own, total, mine.size);
         if ((outcome = meet(board, key)) != DONE) return outcome;
-        EACH_PEER(peer) {
+        EACH_PEER (peer) {
             Span piece = part(stretch, peer * slice, slice);
-            deliver(streamed, out + (piece.data - x.data), public(board, peer, board->round), piece.size);
+            deliver(streamed, out + (piece.data - x.data), public(board, peer, board->round),
+                    piece.size);
         }
         done += stretch.size;
     }
@@ -142,7 +148,7 @@ int reduce_scatter(Board *board, uint64_t key, Kernel kernel, char *out) {
     Span own = board->sends[board->rank];
     size_t longest = board->sends[0].size, done = 0;
     do {
-        EACH_PEER(peer) {
+        EACH_PEER (peer) {
             Span piece = part(board->sends[peer], done, board->cell_size);
             copy(carrier(board, board->rank, peer, board->round + 1, 0, longest), piece.data,
                  piece.size);
@@ -168,7 +174,7 @@ static int pulled(Board *board, size_t bytes) {
 static size_t step(Board *board, int same) { return same ? CHUNK : board->cell_size; }
 
 static void put_chunks(Board *board, int same, size_t done) {
-    EACH_PEER(peer) {
+    EACH_PEER (peer) {
         Span whole = board->sends[same ? board->rank : peer];
         Span piece = part(whole, done, step(board, same));
         copy(carrier(board, board->rank, peer, board->round + 1, same, whole.size), piece.data,
@@ -179,7 +185,7 @@ static void put_chunks(Board *board, int same, size_t done) {
 
 static int push_all(Board *board, int same, size_t longest, Span kept) {
     for (size_t done = 0;;) {
-        EACH_PEER(peer) {
+        EACH_PEER (peer) {
             Span whole = board->receives[peer], piece = part(whole, done, step(board, same));
             copy(piece.data, carrier(board, peer, board->rank, board->round, same, whole.size),
                  piece.size);
@@ -196,13 +202,13 @@ static int push_all(Board *board, int same, size_t longest, Span kept) {
 
 /* DISAGREED, on every rank, if the kernel refused any of them. */
 static int pull_all(Board *board, int same, Span kept) {
-    EACH_PEER(peer) {
+    EACH_PEER (peer) {
         uint64_t address = (uintptr_t)board->sends[same ? board->rank : peer].data;
         copy(carrier(board, board->rank, peer, board->round + 1, 0, 8), &address, 8);
     }
     if (meet(board, 0) == FAILED) return FAILED;
     uint64_t refused = 0;
-    EACH_PEER(peer) {
+    EACH_PEER (peer) {
         uint64_t address;
         copy(&address, carrier(board, peer, board->rank, board->round, 0, 8), 8);
         int status = pull(board->seats[peer].pid, board->receives[peer], address);
@@ -215,7 +221,7 @@ static int pull_all(Board *board, int same, Span kept) {
 
 int start_move(Board *board, uint64_t key, int same) {
     size_t longest = 0;
-    EACH_PEER(peer) {
+    EACH_PEER (peer) {
         size_t bytes = board->sends[same ? board->rank : peer].size;
         if (bytes > longest) longest = bytes;
     }

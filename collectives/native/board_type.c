@@ -8,7 +8,16 @@
 #include <structmember.h>
 #include <unistd.h>
 
-enum { ALL_REDUCE = 1, BROADCAST, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BARRIER, GATHER, SCATTER };
+enum {
+    ALL_REDUCE = 1,
+    BROADCAST,
+    ALL_GATHER,
+    REDUCE_SCATTER,
+    ALL_TO_ALL,
+    BARRIER,
+    GATHER,
+    SCATTER
+};
 
 #define ARRAY(object) ((PyArrayObject *)(object))
 #define EXPECT(count) \
@@ -26,7 +35,8 @@ static uint64_t form_of(unsigned code, int ndim, const npy_intp *shape) {
 }
 
 static uint64_t key_of(int collective, int op, unsigned code, PyObject *x) {
-    return mix(form_of(code, PyArray_NDIM(ARRAY(x)), PyArray_DIMS(ARRAY(x))), collective * OPS + op);
+    return mix(form_of(code, PyArray_NDIM(ARRAY(x)), PyArray_DIMS(ARRAY(x))),
+               collective * OPS + op);
 }
 
 static int op_of(PyObject *name) {
@@ -166,7 +176,8 @@ static PyObject *fast_all_to_all(Board *board, PyObject *const *args, Py_ssize_t
     PyObject *x = args[0];
     unsigned code = plain_code(x);
     if (!code || !is_zero(args[1]) || !is_zero(args[2]) || !PyArray_NDIM(ARRAY(x))) Py_RETURN_NONE;
-    PyObject *result = rows_for(args[3], x, code, own_rows(board, PyArray_DIM(ARRAY(x), 0)) * board->size);
+    PyObject *result =
+        rows_for(args[3], x, code, own_rows(board, PyArray_DIM(ARRAY(x), 0)) * board->size);
     if (!result || !enter(board, result, 0)) Py_RETURN_NONE;
     split_rows(board, x, board->sends);
     split_rows(board, result, board->receives);
@@ -182,7 +193,8 @@ static PyObject *fast_gather(Board *board, PyObject *const *args, Py_ssize_t giv
     npy_intp rows = PyArray_NDIM(ARRAY(x)) ? PyArray_DIM(ARRAY(x), 0) : 1;
     if (rows > NPY_MAX_INTP / board->size) Py_RETURN_NONE;
     int receiving = root == board->rank;
-    PyObject *result = receiving ? rows_for(Py_None, x, code, rows * board->size) : Py_NewRef(Py_True);
+    PyObject *result =
+        receiving ? rows_for(Py_None, x, code, rows * board->size) : Py_NewRef(Py_True);
     if (!result || !enter(board, result, 0)) Py_RETURN_NONE;
     clear_spans(board);
     board->sends[root] = span_of(x);
@@ -219,7 +231,8 @@ static PyObject *fast_scatter(Board *board, PyObject *const *args, Py_ssize_t gi
     if (!small_int(args[1], board->size, &root) || !is_zero(args[2])) Py_RETURN_NONE;
     int sending = root == board->rank;
     unsigned code = sending ? plain_code(x) : 0;
-    if (sending && (!code || !PyArray_NDIM(ARRAY(x)) || PyArray_NDIM(ARRAY(x)) > SLOT_DIMS)) Py_RETURN_NONE;
+    if (sending && (!code || !PyArray_NDIM(ARRAY(x)) || PyArray_NDIM(ARRAY(x)) > SLOT_DIMS))
+        Py_RETURN_NONE;
     if (!enter(board, NULL, 0)) Py_RETURN_NONE;
     clear_spans(board);
     if (sending) {
@@ -384,7 +397,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
                           &board->patience.crowded, &tick))
         goto fail;
     if (board->size < 2 || board->rank < 0 || board->rank >= board->size ||
-        (size_t)board->memory.len < board_bytes(board->size) || (uintptr_t)board->memory.buf % LINE) {
+        (size_t)board->memory.len < board_bytes(board->size) ||
+        (uintptr_t)board->memory.buf % LINE) {
         PyErr_SetString(PyExc_ValueError, "the memory doesn't suit this rank and size");
         goto fail;
     }

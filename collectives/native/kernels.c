@@ -15,28 +15,28 @@
 #define INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
-#define KERNEL(name, type, expression)                                                     \
+#define KERNEL(name, type, expression)                                                         \
     VECTORISED static void name(void *to, const void *left, const void *right, size_t bytes) { \
-        size_t count = bytes / sizeof(type);                                               \
-        INDEPENDENT for (size_t i = 0; i < count; i++) {                                   \
-            type a = ((const type *)left)[i], b = ((const type *)right)[i];                \
-            ((type *)to)[i] = (type)(expression);                                          \
-        }                                                                                  \
+        size_t count = bytes / sizeof(type);                                                   \
+        INDEPENDENT for (size_t i = 0; i < count; i++) {                                       \
+            type a = ((const type *)left)[i], b = ((const type *)right)[i];                    \
+            ((type *)to)[i] = (type)(expression);                                              \
+        }                                                                                      \
     }
 
-#define FLOATS(name, type)                               \
-    KERNEL(sum_##name, type, a + b)                      \
-    KERNEL(prod_##name, type, a * b)                     \
+#define FLOATS(name, type)                                 \
+    KERNEL(sum_##name, type, a + b)                        \
+    KERNEL(prod_##name, type, a *b)                        \
     KERNEL(min_##name, type, ((a < b) | (a != a)) ? a : b) \
     KERNEL(max_##name, type, ((a > b) | (a != a)) ? a : b)
 
 /* Signed sums and products use the unsigned kernels: same bits, and overflow is defined. */
-#define INTEGERS(bits)                                   \
-    KERNEL(sum_u##bits, uint##bits##_t, a + b)           \
-    KERNEL(prod_u##bits, uint##bits##_t, 1u * a * b)     \
-    KERNEL(min_u##bits, uint##bits##_t, a < b ? a : b)   \
-    KERNEL(max_u##bits, uint##bits##_t, a > b ? a : b)   \
-    KERNEL(min_i##bits, int##bits##_t, a < b ? a : b)    \
+#define INTEGERS(bits)                                 \
+    KERNEL(sum_u##bits, uint##bits##_t, a + b)         \
+    KERNEL(prod_u##bits, uint##bits##_t, 1u * a * b)   \
+    KERNEL(min_u##bits, uint##bits##_t, a < b ? a : b) \
+    KERNEL(max_u##bits, uint##bits##_t, a > b ? a : b) \
+    KERNEL(min_i##bits, int##bits##_t, a < b ? a : b)  \
     KERNEL(max_i##bits, int##bits##_t, a > b ? a : b)
 
 FLOATS(f32, float)
@@ -46,9 +46,10 @@ INTEGERS(16)
 INTEGERS(32)
 INTEGERS(64)
 
-#define INTEGER_ROWS(bits)                                                               \
-    {CODE('i', bits / 8), {sum_u##bits, prod_u##bits, min_i##bits, max_i##bits, NULL}},  \
-    {CODE('u', bits / 8), {sum_u##bits, prod_u##bits, min_u##bits, max_u##bits, NULL}}
+#define INTEGER_ROWS(bits)                                                                 \
+    {CODE('i', bits / 8), {sum_u##bits, prod_u##bits, min_i##bits, max_i##bits, NULL}}, {  \
+        CODE('u', bits / 8), { sum_u##bits, prod_u##bits, min_u##bits, max_u##bits, NULL } \
+    }
 
 static const struct {
     unsigned code;
@@ -97,10 +98,10 @@ VECTORISED void copy_by_vectors(char *to, const char *from, size_t size) {
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#define STREAM(name, features, type, load, store)                                     \
+#define STREAM(name, features, type, load, store)                                                 \
     __attribute__((target(features))) static void name(char *to, const char *from, size_t size) { \
-        for (size_t i = 0; i < size; i += sizeof(type))                               \
-            store((type *)(to + i), load((const type *)(from + i)));                  \
+        for (size_t i = 0; i < size; i += sizeof(type))                                           \
+            store((type *)(to + i), load((const type *)(from + i)));                              \
     }
 
 STREAM(stream_512, "avx512f", __m512i, _mm512_loadu_si512, _mm512_stream_si512)
@@ -110,7 +111,9 @@ void stream(char *to, const char *from, size_t size) {
     size_t lead = LEAST(size, -(uintptr_t)to % 64), lines = (size - lead) / 64 * 64;
     if (!__builtin_cpu_supports("avx")) lines = 0;
     copy(to, from, lead);
-    if (lines) (__builtin_cpu_supports("avx512f") ? stream_512 : stream_256)(to + lead, from + lead, lines);
+    if (lines)
+        (__builtin_cpu_supports("avx512f") ? stream_512 : stream_256)(to + lead, from + lead,
+                                                                      lines);
     copy(to + lead + lines, from + lead + lines, size - lead - lines);
     _mm_sfence();
 }

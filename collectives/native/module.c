@@ -23,18 +23,20 @@ static PyObject *sizes(PyObject *Py_UNUSED(module), PyObject *ranks) {
     long size;
     if (!small_int(ranks, 1 << 16, &size) || size < 2)
         return PyErr_Format(PyExc_ValueError, "expected a number of ranks");
-    return Py_BuildValue("nn", (Py_ssize_t)board_bytes((int)size), (Py_ssize_t)rings_bytes((int)size));
+    return Py_BuildValue("nn", (Py_ssize_t)board_bytes((int)size),
+                         (Py_ssize_t)rings_bytes((int)size));
 }
 
 static PyMethodDef functions[] = {METHOD("sizes", sizes, METH_O), {NULL}};
 
-static struct PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, .m_name = "collectives._native", .m_size = -1, .m_methods = functions};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "collectives._native",
+                                        .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__native(void) {
     import_array();
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddType(module, &BoardType) < 0 || PyModule_AddType(module, &RingsType) < 0))
+    if (module &&
+        (PyModule_AddType(module, &BoardType) < 0 || PyModule_AddType(module, &RingsType) < 0))
         Py_CLEAR(module);
     return module;
 }

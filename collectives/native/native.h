@@ -13,6 +13,7 @@
 #include <numpy/arrayobject.h>
 
 #include <stdatomic.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 

@@ -4,8 +4,8 @@
 #include <sched.h>
 #include <time.h>
 
-#define SPINS 512                /* about 10 us */
-#define YIELD_NS 3000000         /* ranks in step are seldom further apart; a sleep costs 60 us */
+#define SPINS 512        /* about 10 us */
+#define YIELD_NS 3000000 /* ranks in step are seldom further apart; a sleep costs 60 us */
 #define LONGEST_SLEEP_NS 5000000
 #define TICK_NS 300000
 

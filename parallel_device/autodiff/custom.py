@@ -11,8 +11,7 @@ from parallel_device.autodiff.api import stop_gradient
 from parallel_device.autodiff.follower import Follower
 from parallel_device.autodiff.primitives import full, marked, shapes_of, spread, stopped
 from parallel_device.autodiff.rules.collective import sum_over_devices
-from parallel_device.autodiff.rules.movement import Pullbacks
-from parallel_device.autodiff.rules.table import GradientError, rule
+from parallel_device.autodiff.rules.table import GradientError, Pullbacks, rule
 from parallel_device.context import LAYERS
 from parallel_device.dispatch import apply
 from parallel_device.ops import Op

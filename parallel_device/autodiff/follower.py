@@ -15,7 +15,7 @@ import numpy as np
 
 from parallel_device.autodiff import rules  # noqa: F401  (fills the table)
 from parallel_device.autodiff.primitives import stopped
-from parallel_device.autodiff.rules.movement import writer_rule
+from parallel_device.autodiff.rules.origins import writer_rule
 from parallel_device.autodiff.rules.table import (
     COMPOSITES,
     CONSTANT,

@@ -79,9 +79,9 @@ class Function:
                 hosts[index], leaves[index] = leaf, (leaf := lift.tensor(leaf))
             tensors.append(leaf)
             key.append(_tensor_key(leaf))
-        memories = [tensor._memory for tensor in tensors]
-        if any(memories):  # a write to one argument may reach another
-            key.append(tuple([memories.index(m) if m else i for i, m in enumerate(memories)]))
+        memories = [tensor._memory or id(tensor) for tensor in tensors]
+        if len(set(memories)) < len(memories):  # a write to one argument reaches another
+            key.append(tuple(map(memories.index, memories)))
         # Each `device.run` has new seats, and a program belongs to its device.
         if lift.device is SEAT.get():
             return self._f(*args, **kwargs)

@@ -115,6 +115,11 @@ def test_reading_a_value_stays_eager_with_one_warning(f):
     assert len(caught) == 1
 
 
+def test_the_same_arguments_again_are_no_new_signature(device):
+    x, traced = np.ones(2), counted(lambda a, b: a + b)
+    assert [traced(x, x).tolist() for _ in range(3)] == [[2, 2]] * 3 and traced.calls == 1
+
+
 def test_the_signature_and_the_bounded_cache():
     traced = counted(lambda x, k: x * k)
     for k in (1, 1.0, True, 1):

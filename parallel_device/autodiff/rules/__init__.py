@@ -3,7 +3,9 @@
 from parallel_device.autodiff.rules import (  # noqa: F401
     collective,
     elementwise,
+    joins,
     linear_algebra,
     movement,
+    origins,
     reductions,
 )

@@ -14,9 +14,9 @@ import numpy as np
 from collectives.call import partition
 from collectives.plan import along, split_bounds
 from parallel_device.autodiff.primitives import Shape, each, full, kept_if, shapes_of
-from parallel_device.autodiff.rules.movement import Pullbacks, spread_to
+from parallel_device.autodiff.rules.movement import spread_to
 from parallel_device.autodiff.rules.reductions import axes_of, unreduced
-from parallel_device.autodiff.rules.table import composite, rule
+from parallel_device.autodiff.rules.table import Pullbacks, composite, rule
 from parallel_device.communication import ALL_REDUCE, MOVE, move
 from parallel_device.dispatch import apply
 from parallel_device.exact import exact_sum_rows

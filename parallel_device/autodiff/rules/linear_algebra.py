@@ -7,8 +7,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from parallel_device.autodiff.primitives import shapes_of
-from parallel_device.autodiff.rules.movement import Pullbacks, moving, spread_to
-from parallel_device.autodiff.rules.table import composite, operand, rule, unsupported
+from parallel_device.autodiff.rules.movement import spread_to
+from parallel_device.autodiff.rules.origins import moving
+from parallel_device.autodiff.rules.table import Pullbacks, composite, operand, rule, unsupported
 
 LETTERS = string.ascii_letters
 

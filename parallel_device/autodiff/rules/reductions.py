@@ -7,8 +7,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from parallel_device.autodiff.primitives import count_along, each, shapes_of
-from parallel_device.autodiff.rules.movement import Pullbacks, spread_to
-from parallel_device.autodiff.rules.table import composite, operand, rule, unsupported
+from parallel_device.autodiff.rules.movement import spread_to
+from parallel_device.autodiff.rules.table import Pullbacks, composite, operand, rule, unsupported
 
 Axes = tuple[int, ...]
 

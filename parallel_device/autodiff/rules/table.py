@@ -24,6 +24,7 @@ from parallel_device.ops import Op
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pullback = tuple[Any, ...]
+Pullbacks = list[Pullback | None]
 
 CONSTANT: Pullback = ()  # the result doesn't change with this argument
 

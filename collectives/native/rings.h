@@ -1,0 +1,83 @@
+/* The Rings type: ordered messages between the processes of one host.
+ *
+ * Each direction of each pair has a ring of frames. The writer fills a frame and then stamps it
+ * with its number (release); the reader waits for that stamp (acquire), copies the frame out, and
+ * advances its count. A message is a head, its shape and its body, in as many frames as it takes.
+ * The stamp, the head and a small body share one cache line. Callers hold the post office's lock.
+ *
+ * In a sendrecv, a large body is first only offered: one frame has its head and its address, and a
+ * reader who expects it copies it straight from the writer's memory. An offer that is declined or
+ * withdrawn counts for nothing, and the message then goes in frames. Between cores that share a
+ * cache, frames are faster than pulls, and between others slower; a process may be moved at any
+ * time. So each way's copying is timed, the cheaper is used, and now and then the other is tried.
+ */
+#pragma once
+#include "native.h"
+
+#define FRAMES 16
+#define RING_BUDGET (1024 * 1024) /* per rank, whatever the number of peers */
+#define OFFER_FROM (48 * 1024)    /* bytes; below this a system call costs more than it saves */
+#define TRY_OTHER_EVERY 32
+#define OFFER UINT32_MAX /* in place of a frame's size */
+#define LONGEST_PULL_NS 120e9
+#define GIVE_UP_NS 2000000 /* then Python takes over, and watches the wait */
+
+typedef struct {
+    _Atomic uint32_t stamp;
+    uint32_t size;
+    char bytes[];
+} Frame;
+
+enum { OFFERED, TAKING, TAKEN, VOID, STATES };
+
+typedef struct {
+    int64_t pid;
+    uint64_t address;
+} Origin;
+
+typedef struct {                         /* written by the reader */
+    _Atomic uint64_t read;               /* frames */
+    _Atomic uint64_t taken;              /* bytes that the program has received */
+    _Alignas(64) _Atomic uint64_t offer; /* the last one's frame number and state; by both */
+} Receipt;
+
+typedef struct { /* the layout of collectives.post.letter.HEAD */
+    uint8_t kind, ndim;
+    uint16_t code;
+    uint32_t source, dest, context;
+    int64_t tag;
+    int64_t shape[NPY_MAXDIMS];
+} Head;
+
+#define HEAD_SIZE(ndim) (offsetof(Head, shape) + sizeof(int64_t) * (size_t)(ndim))
+
+typedef struct {
+    uint64_t written, freed, read; /* frames; `freed` is the peer's count when last seen */
+    uint64_t sent, arrived, bytes; /* the fast path's messages, and the bytes that it has sent */
+} Peer;
+
+typedef struct {
+    PyObject_HEAD
+    Py_buffer memory;
+    int rank, size, crowded, refused; /* the kernel forbids pulling */
+    size_t frame_size;
+    long long allowance; /* bytes that the fast path may send before Python checks the limit */
+    double frame_cost, pull_cost; /* recent nanoseconds per byte */
+    unsigned choices;
+    Peer *peers;
+} Rings;
+
+/* rings.c */
+Receipt *receipt(Rings *rings, int from, int to);
+int should_offer(Rings *rings);
+int write_frame(Rings *rings, int to, Span head, Span body, size_t *done);
+Frame *waiting_frame(Rings *rings, int from);
+int read_frame(Rings *rings, int from, size_t head_size, Span body, size_t *done);
+int make_offer(Rings *rings, int to, Span head, Span body);
+int settle(Receipt *ring, uint64_t number, int from, int to);
+int answer_offer(Rings *rings, int from, size_t head_size, Span body);
+void add_taken(Rings *rings, int from, uint64_t bytes);
+PyObject *damaged(void);
+
+/* transfer.c */
+PyObject *transfer(Rings *rings, PyObject *const *args, Py_ssize_t given);
