@@ -69,6 +69,11 @@ class Follower(Layer):
         self._writes: dict[Memory | None, int] = {}
         self._tainted: set[Memory | None] = set()  # followed values were written there
 
+    def __del__(self) -> None:
+        """The tables refer to themselves through their callbacks, and hold saved arrays."""
+        self._entries.clear()
+        self._views.clear()
+
     def link(
         self,
         below: Stack,

@@ -68,6 +68,7 @@ SPECIAL = {
     "translate": "f(s, {97: 98})",
     "unpackbits": "f(i.astype('u1'))",
     "unravel_index": "f(i, (2, 2))",
+    **dict.fromkeys(("real", "imag"), "f(v + 1j * w)"),
     "cross": "f(v[:3], w[:3])",
     "polyfit": "f(v, w, 1)",
     "_expandtabs": "f(s, i, out=s.astype('U9'))",

@@ -181,6 +181,17 @@ def test_a_long_tape_is_not_recursive_and_frees_what_it_doesnt_need():
     assert par.grad(f)(1.0) == 1
 
 
+def test_a_dropped_tape_frees_what_it_saved_at_once():
+    with par.ParallelDevice(1):
+        x = np.ones(3)
+        with par.Tape() as tape:
+            tape.watch(x)
+            saved = weakref.ref(np.exp(x))
+    assert saved() is not None
+    del tape
+    assert saved() is None
+
+
 def test_host_values_that_differ_between_processes_are_caught():
     def work(comm):
         with par.ParallelDevice(1, comm=comm) as device:
