@@ -18,6 +18,7 @@ class Run(NamedTuple):
     logs: list[Log]
     status: int
     errors: str
+    cause: str  # the first exception, with its line
 
 
 def _observe(processes: int, components: int, flags: Sequence[str], program: list[str]) -> Run:
@@ -35,12 +36,13 @@ def _observe(processes: int, components: int, flags: Sequence[str], program: lis
             capture_output=True,
             errors="replace",
         )
-        return Run(read_logs(Path(folder)), done.returncode, done.stderr)
+        causes = [path.read_text() for path in sorted(Path(folder).glob("*.error"))]
+        return Run(read_logs(Path(folder)), done.returncode, done.stderr, "".join(causes[:1]))
 
 
 def _failed(run: Run, where: str) -> int:
     sys.stderr.write(run.errors)
-    print(f"FAILED: the script ended with status {run.status} on {where}.")
+    print(f"FAILED: the script ended with status {run.status} on {where}. {run.cause}".strip())
     return 1
 
 

@@ -6,13 +6,15 @@ import os
 import sys
 import weakref
 from collections import Counter
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from collectives import launcher
-from collectives.errors import is_ours, line_of
+from collectives.errors import is_ours, line_of, summarise
 from collectives.places import to_host
+from collectives.threaded import secondariness
 from launch.rank import run_program
 from parallel_device.context import LAYERS, Args, Kwargs, Layer, Stack
 from parallel_device.dispatch import descend
@@ -55,7 +57,8 @@ class Observer(Layer):
     def _is_random(self, tensor: ParallelTensor) -> bool:
         return id(tensor) in self._random or tensor._memory in self._random_memories
 
-    def _record(self, kind: str, what: str, value: Any, random: bool = False) -> None:
+    def _record(self, kind: str, what: str, value: Any, excuse: str = "") -> None:
+        """`excuse` says why the value needn't equal the serial run's."""
         lines, frame = [], sys._getframe(1)
         while frame.f_back is not None:
             if not is_ours(frame) and frame.f_globals is not globals():
@@ -64,7 +67,7 @@ class Observer(Layer):
         key = (kind, what, *lines)
         self._seen[key] += 1
         if (count := self._seen[key]) <= LOGGED[kind] or count.bit_count() == 1:
-            event = {"key": [*key, count], "random": random, "single": self._single}
+            event = {"key": [*key, count], "excuse": excuse, "single": self._single}
             self._log.write(json.dumps({**event, **summary(value)}) + "\n")
 
     def handle(self, below: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -93,7 +96,8 @@ class Observer(Layer):
         return result
 
     def read(self, tensor: ParallelTensor, how: str, value: Any) -> None:
-        self._record("read", how, value, self._is_random(tensor))
+        excuse = "it depends on device.rng, whose numbers depend on the devices"
+        self._record("read", how, value, excuse * self._is_random(tensor))
 
     def shown(self, tensor: ParallelTensor) -> None:
         self.read(tensor, "printing", tensor._parts[0])
@@ -101,6 +105,10 @@ class Observer(Layer):
     def escape(self, tensor: ParallelTensor, how: str) -> None:
         if tensor.replicated and how in ("device.unpack", "par.save"):
             self.read(tensor, how, tensor._parts[0])
+        elif how in ("device.unpack", "par.save"):
+            self._record(
+                "read", how, 0, "it is a device's own value; device.unshard can be compared"
+            )
 
 
 def main(folder: str, program: str) -> None:
@@ -109,7 +117,11 @@ def main(folder: str, program: str) -> None:
     np.random.seed(rank)  # unseeded, it differs between ranks; but rank 0 repeats the serial run
     log = open(os.path.join(folder, f"{rank}.jsonl"), "w", buffering=1)
     LAYERS.set((Observer(log),))
-    run_program("", program)
+    try:
+        run_program("", program)
+    except Exception as error:
+        Path(folder, f"{secondariness(error)}-{rank}.error").write_text(summarise(error))
+        raise
 
 
 if __name__ == "__main__":

@@ -101,8 +101,8 @@ class Comparison:
         for _, event in events:
             if serial is None:
                 self.skip(key, "the run on one device didn't get there that often")
-            elif event["random"]:
-                self.skip(key, "it depends on device.rng, whose numbers depend on the devices")
+            elif event["excuse"]:
+                self.skip(key, event["excuse"])
             elif _grows_with_devices(serial, event, self._devices):
                 self.skip(key, "it has an entry for each device")
             elif found := contrast(serial, event, self._scales[key[:-1]]):

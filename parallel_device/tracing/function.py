@@ -126,17 +126,17 @@ class Function:
         program = None if tracer.obstacle else Program(tracer, inputs, result)
         self._programs.pop(signature, None)
         self._programs[signature] = None if tracer.obstacle else program
-        if len(self._programs) > MOST_PROGRAMS:
+        if full := len(self._programs) > MOST_PROGRAMS:
             del self._programs[next(iter(self._programs))]
         self._retraces += 1
         if tracer.obstacle:
             self._warn_once(
                 "eager", f"{tracer.obstacle}, so it can't be replayed, and stays eager."
             )
-        elif self._retraces >= RETRACES_TO_WARN:
+        elif full or self._retraces >= RETRACES_TO_WARN:
             self._warn_once(
                 "retrace",
-                f"has been traced anew {self._retraces} times in a row. Pass numbers that change "
+                "keeps being traced anew, for new signatures. Pass numbers that change "
                 "as arrays (np.float32(rate)), and keep the shapes the same.",
             )
         return substitute(result, lambda item: originals.get(id(item), item))

@@ -102,6 +102,12 @@ def test_check_finds_the_line(tmp_path, name):
     assert job.status == 1 and f"DIFFERENT at {line_with(script, 'HERE')}" in job.out, job
 
 
+def test_check_gives_the_line_of_a_varying_value_that_leaves(tmp_path):
+    script = write_script(tmp_path, f"{CHECKED}    float(x.sum())  # HERE")
+    job = cli("check", script)
+    assert job.status == 1 and "VaryingError" in job.out and line_with(script, "HERE") in job.out
+
+
 def test_check_passes_a_right_program_and_says_what_it_skipped(tmp_path):
     code = """
     g = par.grad(lambda w: par.all_reduce(((x * w) ** 2).sum()) / par.all_reduce(x.shape[0]))(1.0)
