@@ -173,6 +173,7 @@ def split_group(
         choice = [None if color is None else integer(color, "color"), integer(key, "key")]
     except TypeError as error:
         comm._team.execute([bad_call(name, error)])
+    group.office.pump()  # frees the groups that were dropped without being closed
     usual, timeout = group.timeout, timeout or group.timeout
     group.timeout = timeout
     try:

@@ -106,9 +106,7 @@ class Observer(Layer):
         if tensor.replicated and how in ("device.unpack", "par.save"):
             self.read(tensor, how, tensor._parts[0])
         elif how in ("device.unpack", "par.save"):
-            self._record(
-                "read", how, 0, "it is a device's own value; device.unshard can be compared"
-            )
+            self._record("read", how, 0, "it is a device's own value")
 
 
 def main(folder: str, program: str) -> None:

@@ -16,6 +16,7 @@ from parallel_device.dispatch import apply
 from parallel_device.leaving import to_host_value
 from parallel_device.lifting import Lift
 from parallel_device.tensor import WEAK, ParallelTensor, substitute, version_of
+from parallel_device.tracing.bindings import Bindings
 from parallel_device.tracing.program import Program
 from parallel_device.tracing.tracer import Tracer
 
@@ -39,6 +40,22 @@ def _static_key(value: Any) -> Any:
     if isinstance(value, slice):
         return slice, value.start, value.stop, value.step
     return type(value), frozenset(value) if isinstance(value, set) else value
+
+
+def _copy_back(given: Any, changed: Any) -> None:
+    """Repeat, in the caller's containers, what the function did to its copies of them."""
+    if type(given) is not type(changed) or not isinstance(given, tuple | list | dict):
+        return
+    old, new = (x if isinstance(x, dict) else dict(enumerate(x)) for x in (given, changed))
+    for key in old.keys() & new.keys():
+        _copy_back(old[key], new[key])
+        if isinstance(old[key], list | dict) and type(old[key]) is type(new[key]):
+            new[key] = old[key]
+    if isinstance(given, list):
+        given[:] = new.values()
+    elif isinstance(given, dict):
+        given.clear()
+        given.update(new)
 
 
 class Function:
@@ -98,7 +115,7 @@ class Function:
             return program.replay(tensors)
         with lift.entered():
             if not program or not program.is_current():
-                result = self._record(signature, spec, leaves, bool(kwargs))
+                result = self._record(signature, nest, leaves)
             elif not LAYERS.get():
                 self._retraces = 0
                 result = program.replay(tensors)
@@ -111,7 +128,8 @@ class Function:
                 assign(host, to_host_value(leaves[index], "A write into a host array"))
         return lift.results(result)
 
-    def _record(self, signature: Any, spec: Any, leaves: list[Any], keywords: bool) -> Any:
+    def _record(self, signature: Any, given: Any, leaves: list[Any]) -> Any:
+        spec, keywords = signature[1:3]
         tracer, originals, inputs, own = Tracer(signature[0]), {}, [], []
         for leaf in leaves:
             if type(leaf) is ParallelTensor:
@@ -120,10 +138,17 @@ class Function:
                 originals[id(stand_in)] = leaf
                 inputs.append((tracer.define(stand_in, "x"), stand_in, version_of(stand_in)))
             own.append(stand_in if type(leaf) is ParallelTensor else leaf)
-        args, kwargs = spec.unflatten(own) if keywords else (spec.unflatten(own), {})
+        rebuilt = spec.unflatten(own)
+        args, kwargs = rebuilt if keywords else (rebuilt, {})
+        bindings = Bindings(self._f, [leaf for leaf in own if type(leaf) is not ParallelTensor])
         with setting(LAYERS, (*LAYERS.get(), tracer)):
             result = self._f(*args, **kwargs)
-        program = None if tracer.obstacle else Program(tracer, inputs, result)
+        after: list[Any]
+        after, shape = optree.tree_flatten(rebuilt)
+        if shape != spec or any(a is not b for a, b in zip(after, own)):
+            tracer.give_up("changes a list or dict that it is given, when called")
+            _copy_back(given, substitute(rebuilt, lambda item: originals.get(id(item), item)))
+        program = None if tracer.obstacle else Program(tracer, inputs, result, bindings)
         self._programs.pop(signature, None)
         self._programs[signature] = None if tracer.obstacle else program
         if full := len(self._programs) > MOST_PROGRAMS:

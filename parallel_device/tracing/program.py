@@ -21,6 +21,7 @@ from parallel_device.tensor import (
     new_tensor,
     substitute,
 )
+from parallel_device.tracing.bindings import Bindings
 from parallel_device.tracing.compiler import Source, needed
 from parallel_device.tracing.tracer import Tracer, Value, state_of, values_in
 
@@ -29,7 +30,11 @@ STATIC = (bool, int, float, complex, str, bytes, np.generic, np.ndarray, np.dtyp
 
 class Program:
     def __init__(
-        self, tracer: Tracer, inputs: list[tuple[Value, ParallelTensor, int]], result: Any
+        self,
+        tracer: Tracer,
+        inputs: list[tuple[Value, ParallelTensor, int]],
+        result: Any,
+        bindings: Bindings,
     ) -> None:
         """`inputs` has each argument's variable, its tensor, and its count of writes before."""
         self._device = device = tracer.device
@@ -46,6 +51,8 @@ class Program:
             v for v, _ in tracer.captured if v in used
         ]
         self._outputs = [value for value in tensors if value not in self._inputs]
+        bindings.keep(self._captured)
+        self._bindings = bindings
         self.differentiable = not tracer.has_custom_gradient
         # A replay holds as long as these are as they were when the recording began.
         self._states = [
@@ -94,7 +101,9 @@ class Program:
         )
 
     def is_current(self) -> bool:
-        return not self._states or all(state_of(item) == state for item, state in self._states)
+        if not self._states:
+            return True
+        return self._bindings.hold() and all(state_of(x) == state for x, state in self._states)
 
     def _result(self, values: Sequence[Any]) -> Any:
         if -1 not in self._slots:

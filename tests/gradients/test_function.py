@@ -120,6 +120,29 @@ def test_the_same_arguments_again_are_no_new_signature(device):
     assert [traced(x, x).tolist() for _ in range(3)] == [[2, 2]] * 3 and traced.calls == 1
 
 
+def test_a_name_that_gets_another_tensor_is_seen(device):
+    class Model:
+        @par.function
+        def __call__(self):
+            return self.weights[0] * scale
+
+    model = Model()
+    for weight, factor in ((1, 2), (3, 2), (3, 5)):
+        model.weights, scale = [np.array(weight)], np.array(factor)
+        assert int(model()) == int(model()) == weight * factor
+
+
+def test_a_function_that_changes_its_containers_stays_eager():
+    @par.function
+    def step(params):
+        params["w"][0] = params["w"][0] * 2
+
+    with par.ParallelDevice(2), pytest.warns(UserWarning, match="changes a list or dict"):
+        params = {"w": [np.ones(())]}
+        step(params), step(params)
+    assert float(params["w"][0]) == 4
+
+
 def test_the_signature_and_the_bounded_cache():
     traced = counted(lambda x, k: x * k)
     for k in (1, 1.0, True, 1):
