@@ -101,6 +101,8 @@ def recv_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]:
 
 
 class _Structures:
+    """Carries a result that is no tensor out of the op: a list would be taken for arguments."""
+
     def __init__(self, found: list[nests.Structure]) -> None:
         self.found = found
 

@@ -42,6 +42,25 @@ def _static_key(value: Any) -> Any:
     return type(value), frozenset(value) if isinstance(value, set) else value
 
 
+def _examine(leaves: list[Any], lift: Lift) -> tuple[list[Any], list[Any], dict[int, Any]]:
+    """The leaves' part of the signature, and their tensors. Host arrays are replaced by tensors in
+    `leaves`, and returned by position."""
+    key, tensors, hosts = [], [], {}
+    for index, leaf in enumerate(leaves):
+        if type(leaf) is not ParallelTensor:
+            if not (isinstance(leaf, (np.ndarray, np.number)) or on_gpu(leaf)):
+                key.append(_static_key(leaf))
+                continue
+            hosts[index] = leaf
+            leaf = leaves[index] = lift.tensor(leaf)
+        tensors.append(leaf)
+        key.append(_tensor_key(leaf))
+    memories = [tensor._memory or id(tensor) for tensor in tensors]
+    if len(set(memories)) < len(memories):  # a write to one argument reaches another
+        key.append(tuple(map(memories.index, memories)))
+    return key, tensors, hosts
+
+
 def _copy_back(given: Any, changed: Any) -> None:
     """Repeat, in the caller's containers, what the function did to its copies of them."""
     if type(given) is not type(changed) or not isinstance(given, tuple | list | dict):
@@ -84,25 +103,12 @@ class Function:
         nest: Any = (args, kwargs) if kwargs else args
         leaves: list[Any]
         leaves, spec = optree.tree_flatten(nest)
-        key, tensors, hosts = [spec, bool(kwargs)], [], {}
         lift = Lift(leaves)
-        for index, leaf in enumerate(leaves):
-            if type(leaf) is not ParallelTensor or lift.plain:
-                if not isinstance(leaf, np.ndarray | np.number | ParallelTensor) and not on_gpu(
-                    leaf
-                ):
-                    key.append(_static_key(leaf))
-                    continue
-                hosts[index], leaves[index] = leaf, (leaf := lift.tensor(leaf))
-            tensors.append(leaf)
-            key.append(_tensor_key(leaf))
-        memories = [tensor._memory or id(tensor) for tensor in tensors]
-        if len(set(memories)) < len(memories):  # a write to one argument reaches another
-            key.append(tuple(map(memories.index, memories)))
         # Each `device.run` has new seats, and a program belongs to its device.
         if lift.device is SEAT.get():
             return self._f(*args, **kwargs)
-        signature = (lift.device, *key)
+        key, tensors, hosts = _examine(leaves, lift)
+        signature = (lift.device, spec, bool(kwargs), *key)
         try:
             program = self._programs.get(signature)
         except TypeError as error:
@@ -115,7 +121,7 @@ class Function:
             return program.replay(tensors)
         with lift.entered():
             if not program or not program.is_current():
-                result = self._record(signature, nest, leaves)
+                result = self._record(signature, nest, leaves, lift)
             elif not LAYERS.get():
                 self._retraces = 0
                 result = program.replay(tensors)
@@ -124,13 +130,13 @@ class Function:
             else:
                 return self._f(*args, **kwargs)
         for index, host in hosts.items():
-            if version_of(leaves[index]) and type(host) is not ParallelTensor:
+            if version_of(leaves[index]):
                 assign(host, to_host_value(leaves[index], "A write into a host array"))
         return lift.results(result)
 
-    def _record(self, signature: Any, given: Any, leaves: list[Any]) -> Any:
+    def _record(self, signature: Any, given: Any, leaves: list[Any], lift: Lift) -> Any:
         spec, keywords = signature[1:3]
-        tracer, originals, inputs, own = Tracer(signature[0]), {}, [], []
+        tracer, originals, inputs, own = Tracer(lift.device), {}, [], []
         for leaf in leaves:
             if type(leaf) is ParallelTensor:
                 # A tensor of its own, to tell it from the same one closed over or passed twice.
@@ -147,7 +153,8 @@ class Function:
         after, shape = optree.tree_flatten(rebuilt)
         if shape != spec or any(a is not b for a, b in zip(after, own)):
             tracer.give_up("changes a list or dict that it is given, when called")
-            _copy_back(given, substitute(rebuilt, lambda item: originals.get(id(item), item)))
+            changed = substitute(rebuilt, lambda item: originals.get(id(item), item))
+            _copy_back(given, lift.results(changed))
         program = None if tracer.obstacle else Program(tracer, inputs, result, bindings)
         self._programs.pop(signature, None)
         self._programs[signature] = None if tracer.obstacle else program
