@@ -1,6 +1,7 @@
 """Reaching files through fsspec, and failing on all processes when one fails."""
 
 import builtins
+import io
 import os
 from collections.abc import Callable
 from typing import IO, Any, TypeVar
@@ -92,6 +93,12 @@ class Location:
         except FileNotFoundError:
             return {}
         return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
+
+
+def start_write_back(file: IO[bytes], start: int, stop: int) -> None:
+    """Have the disk begin on these bytes of a local file, so that the flush waits less."""
+    if isinstance(file, io.BufferedWriter) and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)
 
 
 def fill(file: IO[bytes], target: Any, seen: Callable[[Any], None] | None = None) -> None:

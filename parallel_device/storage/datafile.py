@@ -16,7 +16,9 @@ from numpy.lib import format as npy_format
 from collectives import dtypes
 from collectives.places import to_host
 from parallel_device.storage import npy
-from parallel_device.storage.access import BLOCK_BYTES, Location, fill
+from parallel_device.storage.access import BLOCK_BYTES, Location, fill, start_write_back
+
+WRITE_BACK_BYTES = 8 << 20
 
 
 class _Tally(io.RawIOBase):
@@ -24,12 +26,15 @@ class _Tally(io.RawIOBase):
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self.position = self.framing = 0
+        self.position = self.framing = self._started = 0
         self.in_member = False
 
     def write(self, data: Any) -> int:
         self._file.write(data)
         self.position += (count := memoryview(data).nbytes)
+        if self.position - self._started >= WRITE_BACK_BYTES:
+            start_write_back(self._file, self._started, self.position)
+            self._started = self.position
         if not self.in_member:
             self.framing = zlib.crc32(data, self.framing)
         return count
