@@ -6,8 +6,9 @@ from typing import Any
 
 from collectives.call import Call
 from collectives.errors import user_line
+from collectives.places import HOST
 from collectives.post.lookout import Wait
-from collectives.team import Refusal, Team, on_their_streams
+from collectives.team import Refusal, Team
 
 
 class Pending:
@@ -57,7 +58,7 @@ class Background:
         while more:
             call, pending = self._queue[0]
             try:
-                with on_their_streams([call]):
+                with (call.place or HOST).scope():
                     (outcome,) = self._team.attempt([call])
             except Refusal as refusal:
                 outcome = refusal.first_cause()

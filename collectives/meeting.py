@@ -7,8 +7,9 @@ from typing import Any
 
 from collectives.call import Call
 from collectives.errors import CollectiveError
+from collectives.places import HOST, entered
 from collectives.post.lookout import Wait
-from collectives.team import Refusal, Team, on_their_streams
+from collectives.team import Refusal, Team
 
 
 class Meeting:
@@ -53,7 +54,7 @@ class Meeting:
         try:
             group.claim()
             try:
-                with on_their_streams(calls):
+                with entered(call.place or HOST for call in calls):
                     return self._team.attempt(calls)
             finally:
                 group.release()

@@ -1,8 +1,8 @@
 """Where an array lives. `Place` is the backend interface, with a NumPy and a CuPy side."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -98,6 +98,14 @@ HOST = Place()
 
 # Called with a GPU's index before the host blocks on it. NCCL's entry waits with a deadline.
 BEFORE_HOST_WAITS: list[Any] = []
+
+
+def entered(places: Iterable[Place]) -> ExitStack:
+    """Enter every place's GPU and stream; the last stays current."""
+    with ExitStack() as stack:
+        for place in places:
+            stack.enter_context(place.scope())
+        return stack.pop_all()
 
 
 def on_gpu(x: Any) -> bool:

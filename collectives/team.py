@@ -6,7 +6,6 @@ can drive them all, with no hand-off, by passing a call for each.
 
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from itertools import accumulate
 from typing import Any
 
@@ -194,11 +193,3 @@ class Team:
         results = self._run(calls, False)
         profile.record_collective(self.group, calls, results, began, met)
         return results
-
-
-def on_their_streams(calls: Sequence[Call]) -> ExitStack:
-    """For a thread that runs calls made by others: enter the streams that they were made on."""
-    with ExitStack() as stack:
-        for call in calls:
-            stack.enter_context((call.place or HOST).scope())
-        return stack.pop_all()

@@ -1,7 +1,6 @@
 """What tensors and ops need of a device: its local components, and a way to communicate."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -69,11 +68,3 @@ class Components:
                 self.blame(failure, index)
                 raise failure
         return [result for result, _ in outcomes]
-
-
-def entered(places: Sequence[Place]) -> ExitStack:
-    """Enter every place's GPU and stream; the last stays current."""
-    with ExitStack() as stack:
-        for place in places:
-            stack.enter_context(place.scope())
-        return stack.pop_all()

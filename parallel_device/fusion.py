@@ -14,9 +14,9 @@ from collectives.places import HOST, Place, on_gpu
 from parallel_device.components import Components
 from parallel_device.context import Args
 from parallel_device.gpu import GpuScalar
+from parallel_device.nests import BARE
 from parallel_device.tensor import WEAK
 
-BARE = ("",)  # the paths of a nest that is one array
 _USUAL = frozenset((np.ndarray, np.float32, np.float64, np.int64))
 _form = operator.attrgetter("dtype", "shape")
 
@@ -32,7 +32,7 @@ class Layout(NamedTuple):
 @lru_cache(maxsize=256)
 def _layout(label: str, paths: tuple[str, ...], forms: tuple[Any, ...]) -> Layout:
     items = [label] * bool(label)
-    if paths != BARE:
+    if paths != BARE.paths:
         items += [f"{path} {dtype.name} {shape}" for path, (dtype, shape) in zip(paths, forms)]
     messages = []
     for name in sorted({dtype.name for dtype, _ in forms}):
@@ -47,8 +47,6 @@ def _layout(label: str, paths: tuple[str, ...], forms: tuple[Any, ...]) -> Layou
 
 def as_operand(value: Any, place: Place) -> Any:
     """A component of a collective's argument, as an array on its place."""
-    if place is HOST and not on_gpu(value):
-        return dtypes.as_array(value)
     return place.put(dtypes.as_array(value))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device.context import Args, Kwargs
+from parallel_device.tensor import WEAK
 
 
 def _names(text: str) -> frozenset[str]:
@@ -187,7 +188,7 @@ def ufunc_method_op(ufunc: np.ufunc, name: str) -> Op:
 
 
 def _as_array(part: Any) -> Any:
-    return np.asarray(part)[()] if type(part) in (int, float, complex, bool) else part
+    return np.asarray(part)[()] if type(part) in WEAK else part
 
 
 def method_op(name: str) -> Op:

@@ -11,11 +11,11 @@ from collectives import MismatchError
 from collectives.call import Call, make_call
 from collectives.errors import user_line
 from collectives.meeting import Meeting
-from collectives.places import to_host
+from collectives.places import entered, to_host
 from collectives.post.lookout import Wait
 from collectives.threaded import first_cause
 from parallel_device import gpu, nests, placing
-from parallel_device.components import Components, entered
+from parallel_device.components import Components
 from parallel_device.context import CURRENT, LAYERS, SEAT, Args, Kwargs, Layer, Stack
 from parallel_device.dispatch import descend, device_of
 from parallel_device.generators import Generator

@@ -6,8 +6,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from collectives.call import integer
+from collectives.places import entered
 from parallel_device import placing
-from parallel_device.components import Components, entered
+from parallel_device.components import Components
 
 STOP_PATIENCE = 1.0  # seconds; a loader that is stuck in its own read is left to end by itself
 

@@ -46,24 +46,19 @@ class Program:
         tensors = {tracer.value_of(t): t for t in leaves if type(t) is ParallelTensor}
         self._steps = needed(tracer.steps, list(tensors))
         used = {value for step in self._steps for value in step.reads} | set(tensors)
-        self._captured = [item for value, item in tracer.captured if value in used]
-        self._inputs = [value for value, _, _ in inputs] + [
-            v for v, _ in tracer.captured if v in used
-        ]
+        captured = {value: item for value, item in tracer.captured if value in used}
+        self._captured = list(captured.values())
+        self._inputs = [value for value, _, _ in inputs] + list(captured)
         self._outputs = [value for value in tensors if value not in self._inputs]
         bindings.keep(self._captured)
         self._bindings = bindings
         self.differentiable = not tracer.has_custom_gradient
         # A replay holds as long as these are as they were when the recording began.
         self._states = [
-            (item, tracer.states[value])
-            for value, item in tracer.captured
-            if value in used and not value.constant
+            (item, tracer.states[value]) for value, item in captured.items() if not value.constant
         ]
         everything = [tensor for _, tensor, _ in inputs] + self._captured
-        before = [version for _, _, version in inputs] + [
-            tracer.versions[v] for v in self._inputs[len(inputs) :]
-        ]
+        before = [version for _, _, version in inputs] + [tracer.versions[v] for v in captured]
         self._writes = [
             (position, not item.replicated)
             for position, (item, version) in enumerate(zip(everything, before))

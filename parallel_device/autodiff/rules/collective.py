@@ -20,6 +20,7 @@ from parallel_device.autodiff.rules.table import Pullbacks, composite, rule
 from parallel_device.communication import ALL_REDUCE, MOVE, move
 from parallel_device.dispatch import apply
 from parallel_device.exact import exact_sum_rows
+from parallel_device.nests import BARE
 from parallel_device.ops import primitive
 from parallel_device.tensor import Each, ParallelTensor, tensors_in
 
@@ -27,7 +28,7 @@ BACKWARD = "in a backward pass"
 
 
 def sum_over_devices(leaves: list[Any], op: str = "sum", groups: Any = None) -> list[Any]:
-    paths = ("",) if len(leaves) == 1 else tuple(f"[{i}]" for i in range(len(leaves)))
+    paths = BARE.paths if len(leaves) == 1 else tuple(f"[{i}]" for i in range(len(leaves)))
     return apply(ALL_REDUCE, (leaves, op, groups, paths, BACKWARD))
 
 
@@ -43,7 +44,7 @@ def _all_reduce(out: Any, leaves: Any, op: str, groups: Any, *_: Any) -> Pullbac
 
 def _reduce_gathered(device: Any, x: Any, op: str, groups: Any) -> Any:
     if type(x) is not ParallelTensor or x.dtype.kind in "biu":
-        return apply(ALL_REDUCE, ([x], op, groups, ("",), ""), device=device)[0]
+        return apply(ALL_REDUCE, ([x], op, groups, BARE.paths, ""), device=device)[0]
     return getattr(move(device, x[None], "all_gather", axis=0, groups=groups), op)(0)
 
 

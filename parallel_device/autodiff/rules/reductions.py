@@ -36,28 +36,22 @@ def _mean_back(g: Any, shapes: Any, axes: Axes, keepdims: bool) -> Any:
     return _sum_back(g / each(g, _divisor, shapes, axes), shapes, axes, keepdims)
 
 
-@rule("sum", linear=True)
-def _sum(
-    result: Any,
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: None = None,
-    keepdims: bool = False,
-) -> Pullbacks:
-    return [(_sum_back, shapes_of(a), axes_of(a, axis), keepdims)]
+def _linear_reduction(back: Callable[..., Any]) -> Callable[..., Pullbacks]:
+    def pullbacks(
+        result: Any,
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        keepdims: bool = False,
+    ) -> Pullbacks:
+        return [(back, shapes_of(a), axes_of(a, axis), keepdims)]
+
+    return pullbacks
 
 
-@rule("mean", linear=True)
-def _mean(
-    result: Any,
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: None = None,
-    keepdims: bool = False,
-) -> Pullbacks:
-    return [(_mean_back, shapes_of(a), axes_of(a, axis), keepdims)]
+rule("sum", linear=True)(_linear_reduction(_sum_back))
+rule("mean", linear=True)(_linear_reduction(_mean_back))
 
 
 @composite("sum")
