@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OPENMPI := .venv-openmpi/bin
 LONG := .venv-long/bin
-SOURCES := pyproject.toml setup.py $(wildcard collectives/native/*)
+SOURCES := pyproject.toml setup.py $(wildcard collectives/csrc/*)
 
 PYTEST := -m pytest -p no:cacheprovider
 # $(call on_ranks,environment,count): the tests that take `ranks` or `device`, under mpiexec.
@@ -51,7 +51,7 @@ test-gpu:
 test-sanitize: .venv/ready
 	rm -rf build/sanitize && mkdir -p build/sanitize
 	cp -r collectives launch parallel_device tests pyproject.toml build/sanitize
-	$(CC) -shared -fPIC -g -O1 -std=gnu11 $(SANITIZE) collectives/native/*.c \
+	$(CC) -shared -fPIC -g -O1 -std=gnu11 $(SANITIZE) collectives/csrc/*.c \
 	    $$($(BIN)/python -c "import numpy, sysconfig; print('-I' + numpy.get_include(), '-I' + sysconfig.get_path('include'))") \
 	    -o build/sanitize/collectives/_native$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'))")
 	cd build/sanitize && export PYTHONPATH=$$PWD PYTHONMALLOC=malloc \

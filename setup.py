@@ -9,8 +9,8 @@ setup(
     ext_modules=[
         Extension(
             "collectives._native",
-            sources=sorted(glob("collectives/native/*.c")),
-            depends=sorted(glob("collectives/native/*.h")),
+            sources=sorted(glob("collectives/csrc/*.c")),
+            depends=sorted(glob("collectives/csrc/*.h")),
             include_dirs=[numpy.get_include()],
             extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-ffp-contract=off"],
             optional=True,

@@ -1,6 +1,5 @@
 """Checked collectives on NumPy and CuPy arrays, across threads, processes and GPUs."""
 
-from collectives import ending as _ending
 from collectives.communicator import Communicator
 from collectives.errors import (
     CollectiveError,
@@ -9,8 +8,9 @@ from collectives.errors import (
     MismatchError,
     PeerError,
 )
-from collectives.job import from_mpi, world
-from collectives.threaded import run_threads
+from collectives.runtime import shutdown as _ending
+from collectives.runtime.threads import run_threads
+from collectives.runtime.world import from_mpi, world
 
 __all__ = [
     "CollectiveError",

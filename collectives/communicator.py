@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from collectives import profile, settings
-from collectives.background import Background, Pending
-from collectives.call import bad_call, integer, make_call
-from collectives.group import Group
-from collectives.messages import NOBODY, Messages
-from collectives.places import Array
-from collectives.post.lookout import Wait
-from collectives.team import Team
+from collectives.arrays.devices import Array
+from collectives.core.asynchronous import Background, Pending
+from collectives.core.call import bad_call, integer, make_call
+from collectives.core.executor import Team
+from collectives.core.point_to_point import NOBODY, Messages
+from collectives.progress.group import Group
+from collectives.progress.watchdog import Wait
 from collectives.transports.base import Gate
 
 

@@ -7,12 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from collectives import launcher, settings
+from collectives import settings
 from collectives.errors import user_line
+from collectives.runtime import launchers as launcher
 
 if TYPE_CHECKING:
-    from collectives.call import Call
-    from collectives.group import Group
+    from collectives.core.call import Call
+    from collectives.progress.group import Group
 
 MOST_EVENTS = 1_000_000  # for each process; about 200 MB of JSON
 

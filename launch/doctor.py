@@ -11,14 +11,15 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from collectives import blas, settings
+from collectives import settings
+from collectives.arrays import blas
 from collectives.transports import shm
 from launch import mpiexec
 from launch.cli import UsageError
 
 TRIAL = """
 import json, collectives, numpy
-from collectives import blas
+from collectives.arrays import blas
 
 def trial(comm):
     total = comm.all_reduce(numpy.arange(100_000.0) + comm.rank)

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from collectives import launcher
+from collectives.runtime import launchers as launcher
 from launch.cli import UsageError
 
 HOST_FLAGS = re.compile(r"--?(hosts?|hostfile|machinefile|f|H|launcher)(=.*)?")

@@ -9,8 +9,9 @@ import runpy
 import sys
 import traceback
 
-from collectives import ending, launcher
 from collectives.errors import LIBRARIES
+from collectives.runtime import launchers as launcher
+from collectives.runtime import shutdown as ending
 
 LIBRARIES.add("launch")
 

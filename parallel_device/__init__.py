@@ -10,7 +10,6 @@ from collectives import (
     MismatchError,
     PeerError,
 )
-from parallel_device import methods as _methods  # noqa: F401
 from parallel_device import nn
 from parallel_device.autodiff.api import (
     Tape,
@@ -22,7 +21,10 @@ from parallel_device.autodiff.api import (
 )
 from parallel_device.autodiff.checking import check_gradients
 from parallel_device.autodiff.custom import custom_gradient
-from parallel_device.communication import (
+from parallel_device.core import methods as _methods  # noqa: F401
+from parallel_device.core.tensor import ParallelTensor, VaryingError
+from parallel_device.device import ParallelDevice
+from parallel_device.spmd.communication import (
     all_gather,
     all_reduce,
     all_to_all,
@@ -33,11 +35,9 @@ from parallel_device.communication import (
     reduce_scatter,
     shift,
 )
-from parallel_device.device import ParallelDevice
-from parallel_device.exact import exact_sum
-from parallel_device.point_to_point import recv, send
+from parallel_device.spmd.exact_sum import exact_sum
+from parallel_device.spmd.point_to_point import recv, send
 from parallel_device.storage.saving import save
-from parallel_device.tensor import ParallelTensor, VaryingError
 from parallel_device.tracing.function import function
 
 __all__ = [

@@ -8,14 +8,17 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 import collectives
-from collectives import launcher, settings
-from collectives.call import make_call
+from collectives import settings
+from collectives.arrays.devices import HOST, Place, gpu_count, open_gpu
 from collectives.communicator import split_group
-from collectives.places import HOST, Place, gpu_count, open_gpu
-from collectives.team import Team
-from parallel_device import generators, placing, running
-from parallel_device.components import Components
-from parallel_device.context import CURRENT, SEAT
+from collectives.core.call import make_call
+from collectives.core.executor import Team
+from collectives.runtime import launchers as launcher
+from parallel_device.core.base_device import Components
+from parallel_device.core.context import CURRENT, SEAT
+from parallel_device.spmd import generators
+from parallel_device.spmd import run as running
+from parallel_device.spmd import sharding as placing
 from parallel_device.storage import loading, prefetch, reading
 
 MOST_COMPONENTS = 1024

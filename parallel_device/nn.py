@@ -8,12 +8,12 @@ import numpy as np
 
 from parallel_device.autodiff.rules.reductions import axes_of, product_of_others, unreduced
 from parallel_device.autodiff.rules.table import CONSTANT, Pullbacks, rule
-from parallel_device.context import CURRENT
-from parallel_device.dispatch import apply
-from parallel_device.gpu import module_of
-from parallel_device.leaving import check_when_read
-from parallel_device.ops import Op, primitive
-from parallel_device.tensor import ParallelTensor
+from parallel_device.core.context import CURRENT
+from parallel_device.core.dispatch import apply
+from parallel_device.core.gpu import module_of
+from parallel_device.core.host_transfer import check_when_read
+from parallel_device.core.ops import Op, primitive
+from parallel_device.core.tensor import ParallelTensor
 
 __all__ = [
     "cross_entropy",

@@ -17,7 +17,8 @@ from hypothesis import HealthCheck, settings
 
 import collectives
 import parallel_device as par
-from collectives import launcher, places
+from collectives.arrays import devices as places
+from collectives.runtime import launchers as launcher
 
 settings.register_profile(
     "seeded",

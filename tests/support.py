@@ -11,7 +11,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from collectives.places import to_host
+from collectives.arrays.devices import to_host
 from launch import mpiexec
 
 ROOT = Path(__file__).parent.parent

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives import dtypes
+from collectives.arrays import dtypes
 
 Pieces = dict[int, np.ndarray]  # contiguous uint8 arrays, by peer
 

@@ -13,7 +13,7 @@ import numpy as np
 from collectives.transports.base import Pieces, Transport
 
 if TYPE_CHECKING:
-    from collectives.group import Group
+    from collectives.progress.group import Group
 
 CHUNK_BYTES = 1 << 30  # MPI counts are 32-bit in some libraries
 SPIN_SECONDS = 3e-4

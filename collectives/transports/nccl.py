@@ -13,13 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from collectives import dtypes, places, settings
+from collectives import settings
+from collectives.arrays import devices as places
+from collectives.arrays import dtypes
+from collectives.arrays.devices import Array, Gpu, assign
+from collectives.core.execution import Piece
+from collectives.core.plan import Plan
 from collectives.errors import PeerError
-from collectives.group import Group
-from collectives.movers import Piece
-from collectives.places import Array, Gpu, assign
-from collectives.plan import Plan
-from collectives.post.lookout import Wait
+from collectives.progress.group import Group
+from collectives.progress.watchdog import Wait
 
 TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64")
 

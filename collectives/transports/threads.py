@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from collectives import dtypes
-from collectives.post.links import Bell
+from collectives.arrays import dtypes
+from collectives.progress.channels import Bell
 from collectives.transports.base import WHOLE_BYTES, Pieces, Transport
 
 if TYPE_CHECKING:
-    from collectives.group import Group
+    from collectives.progress.group import Group
 
 
 class Table:

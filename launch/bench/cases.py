@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectives import Communicator, dtypes
-from collectives.places import Place, to_host
+from collectives import Communicator
+from collectives.arrays import dtypes
+from collectives.arrays.devices import Place, to_host
 
 PERIOD = 251  # of the test data: a prime, so that no misplaced chunk looks right
 

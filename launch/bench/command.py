@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 
 import collectives
-from collectives import dtypes, launcher
-from collectives.places import HOST, Place, gpu_count, open_gpu
+from collectives.arrays import dtypes
+from collectives.arrays.devices import HOST, Place, gpu_count, open_gpu
+from collectives.runtime import launchers as launcher
 from launch import mpiexec
 from launch.bench import report
 from launch.bench.cases import SHAPES, Case, raw_mpi, raw_nccl

@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from collectives import blas
+from collectives.arrays import blas
 
 Row = dict[str, Any]
 

@@ -7,7 +7,7 @@ from itertools import repeat
 from typing import Any
 
 from collectives import Communicator
-from collectives.places import HOST, Place
+from collectives.arrays.devices import HOST, Place
 
 ROUNDS = 7
 ROUND_SECONDS = 0.01

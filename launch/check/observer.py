@@ -11,15 +11,15 @@ from typing import IO, Any
 
 import numpy as np
 
-from collectives import launcher
+from collectives.arrays.devices import to_host
 from collectives.errors import is_ours, line_of, summarise
-from collectives.places import to_host
-from collectives.threaded import secondariness
+from collectives.runtime import launchers as launcher
+from collectives.runtime.threads import secondariness
 from launch.rank import run_program
-from parallel_device.context import LAYERS, Args, Kwargs, Layer, Stack
-from parallel_device.dispatch import descend
-from parallel_device.ops import Op
-from parallel_device.tensor import ParallelTensor, substitute, tensors_in
+from parallel_device.core.context import LAYERS, Args, Kwargs, Layer, Stack
+from parallel_device.core.dispatch import descend
+from parallel_device.core.ops import Op
+from parallel_device.core.tensor import ParallelTensor, substitute, tensors_in
 
 SAMPLES = 64
 # From each line, this many values are logged; after that, those whose number is a power of two.

@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 
 from collectives import MismatchError
+from collectives.arrays.devices import on_gpu
 from collectives.errors import name_ranks, user_line
-from collectives.places import on_gpu
 from parallel_device.autodiff.primitives import full, marked, shapes_of
 from parallel_device.autodiff.rules.table import CONSTANT, Pullback, rule
 from parallel_device.autodiff.tape import Node, backward
-from parallel_device.communication import ALL_REDUCE
-from parallel_device.components import Components
-from parallel_device.context import Args, setting
-from parallel_device.dispatch import apply
-from parallel_device.leaving import check_when_read
-from parallel_device.ops import primitive
-from parallel_device.tensor import Each, ParallelTensor
+from parallel_device.core.base_device import Components
+from parallel_device.core.context import Args, setting
+from parallel_device.core.dispatch import apply
+from parallel_device.core.host_transfer import check_when_read
+from parallel_device.core.ops import primitive
+from parallel_device.core.tensor import Each, ParallelTensor
+from parallel_device.spmd.communication import ALL_REDUCE
 
 MOST_SAMPLED = 12  # tensors
 PICKS = 4  # values from each

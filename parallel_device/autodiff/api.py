@@ -4,17 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from parallel_device import nests
 from parallel_device.autodiff.across import gradients
-from parallel_device.autodiff.follower import is_real
 from parallel_device.autodiff.forward import Forward
 from parallel_device.autodiff.primitives import alias, marked, shapes_of, stopped, zeros_like
 from parallel_device.autodiff.rules.table import GradientError
 from parallel_device.autodiff.tape import Node, Recorder
-from parallel_device.context import LAYERS, Args, Kwargs, setting
-from parallel_device.dispatch import apply
-from parallel_device.lifting import Lift
-from parallel_device.tensor import WEAK, ParallelTensor, VaryingError, find
+from parallel_device.autodiff.tracker import is_real
+from parallel_device.core import pytree as nests
+from parallel_device.core.context import LAYERS, Args, Kwargs, setting
+from parallel_device.core.dispatch import apply
+from parallel_device.core.tensor import WEAK, ParallelTensor, VaryingError, find
+from parallel_device.spmd.default_device import Lift
 
 
 def _require_real(x: ParallelTensor, what: str) -> ParallelTensor:

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device import nests
 from parallel_device.autodiff.api import grad, jvp
-from parallel_device.autodiff.follower import is_real
 from parallel_device.autodiff.primitives import shapes_of
 from parallel_device.autodiff.rules.table import GradientError
-from parallel_device.communication import all_reduce
-from parallel_device.dispatch import apply
-from parallel_device.lifting import Lift
-from parallel_device.ops import primitive
-from parallel_device.tensor import Each, ParallelTensor
+from parallel_device.autodiff.tracker import is_real
+from parallel_device.core import pytree as nests
+from parallel_device.core.dispatch import apply
+from parallel_device.core.ops import primitive
+from parallel_device.core.tensor import Each, ParallelTensor
+from parallel_device.spmd.communication import all_reduce
+from parallel_device.spmd.default_device import Lift
 
 STEP = 1e-6
 TOLERANCE = 1e-4

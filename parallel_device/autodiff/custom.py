@@ -5,18 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from parallel_device import nests
 from parallel_device.autodiff.across import REPLICATED_TARGET
 from parallel_device.autodiff.api import stop_gradient
-from parallel_device.autodiff.follower import Follower
 from parallel_device.autodiff.primitives import full, marked, shapes_of, spread, stopped
 from parallel_device.autodiff.rules.collective import sum_over_devices
 from parallel_device.autodiff.rules.table import GradientError, Pullbacks, rule
-from parallel_device.context import LAYERS
-from parallel_device.dispatch import apply
-from parallel_device.ops import Op
-from parallel_device.placing import on_device
-from parallel_device.tensor import ParallelTensor, tensors_in
+from parallel_device.autodiff.tracker import Follower
+from parallel_device.core import pytree as nests
+from parallel_device.core.context import LAYERS
+from parallel_device.core.dispatch import apply
+from parallel_device.core.ops import Op
+from parallel_device.core.tensor import ParallelTensor, tensors_in
+from parallel_device.spmd.sharding import on_device
 
 
 @dataclass

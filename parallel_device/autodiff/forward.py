@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from parallel_device.autodiff.follower import Edge, Follower
 from parallel_device.autodiff.primitives import shapes_of, spread, zeros_like
 from parallel_device.autodiff.rules.table import GradientError, Rule
 from parallel_device.autodiff.tape import Recorder, backward, fit
-from parallel_device.context import LAYERS, Args, Kwargs, Stack, setting
-from parallel_device.dispatch import apply
-from parallel_device.ops import Op
-from parallel_device.placing import on_device
-from parallel_device.tensor import ParallelTensor, tensors_in
+from parallel_device.autodiff.tracker import Edge, Follower
+from parallel_device.core.context import LAYERS, Args, Kwargs, Stack, setting
+from parallel_device.core.dispatch import apply
+from parallel_device.core.ops import Op
+from parallel_device.core.tensor import ParallelTensor, tensors_in
+from parallel_device.spmd.sharding import on_device
 
 
 class Forward(Follower):

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from collectives.places import on_gpu
-from parallel_device.context import LAYERS
-from parallel_device.dispatch import apply
-from parallel_device.gpu import module_of
-from parallel_device.ops import Op, primitive
-from parallel_device.tensor import WEAK, Each, ParallelTensor
+from collectives.arrays.devices import on_gpu
+from parallel_device.core.context import LAYERS
+from parallel_device.core.dispatch import apply
+from parallel_device.core.gpu import module_of
+from parallel_device.core.ops import Op, primitive
+from parallel_device.core.tensor import WEAK, Each, ParallelTensor
 
 Shape = tuple[int, ...]
 _shape = operator.attrgetter("shape")

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from collectives.places import on_gpu
-from parallel_device.autodiff.follower import Edge, Follower
+from collectives.arrays.devices import on_gpu
 from parallel_device.autodiff.primitives import alias, shapes_of, sum_to
 from parallel_device.autodiff.rules.table import GradientError, Rule
-from parallel_device.context import CURRENT, LAYERS, Args, Kwargs, Stack, setting
-from parallel_device.dispatch import apply, component
-from parallel_device.ops import Op
-from parallel_device.tensor import (
+from parallel_device.autodiff.tracker import Edge, Follower
+from parallel_device.core.context import CURRENT, LAYERS, Args, Kwargs, Stack, setting
+from parallel_device.core.dispatch import apply, component
+from parallel_device.core.ops import Op
+from parallel_device.core.tensor import (
     Each,
     ParallelTensor,
     memory_of,

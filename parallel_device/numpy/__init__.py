@@ -3,7 +3,7 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING
 
-from parallel_device.mirror import mirror as _mirror
+from parallel_device.numpy._wrappers import mirror as _mirror
 
 if TYPE_CHECKING:
     from numpy import *  # noqa: F403

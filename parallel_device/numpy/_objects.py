@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device.mirror import call
-from parallel_device.ops import Op, function_op
-from parallel_device.tensor import ParallelTensor, is_scalar
+from parallel_device.core.ops import Op, function_op
+from parallel_device.core.tensor import ParallelTensor, is_scalar
+from parallel_device.numpy._wrappers import call
 
 
 class _ArrayType(type):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from parallel_device.mirror import mirror as _mirror
+from parallel_device.numpy._wrappers import mirror as _mirror
 
 if TYPE_CHECKING:
     from numpy.fft import *  # noqa: F403

@@ -6,10 +6,10 @@ from typing import Any as _Any
 
 import numpy as _np
 
-from parallel_device import generators as _generators
-from parallel_device.context import CURRENT as _CURRENT
-from parallel_device.mirror import mirror as _mirror
-from parallel_device.tensor import tensors_in as _tensors_in
+from parallel_device.core.context import CURRENT as _CURRENT
+from parallel_device.core.tensor import tensors_in as _tensors_in
+from parallel_device.numpy._wrappers import mirror as _mirror
+from parallel_device.spmd import generators as _generators
 
 _ALIASES = {"ranf": "random_sample", "sample": "random_sample"}
 

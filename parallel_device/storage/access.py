@@ -8,8 +8,8 @@ from typing import IO, Any, TypeVar
 
 from collectives import PeerError
 from collectives.errors import name_ranks
-from parallel_device.communication import share
-from parallel_device.components import Components
+from parallel_device.core.base_device import Components
+from parallel_device.spmd.communication import share
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from collectives import dtypes
-from collectives.places import to_host
+from collectives.arrays import dtypes
+from collectives.arrays.devices import to_host
 from parallel_device.storage import npy
 from parallel_device.storage.access import BLOCK_BYTES, Location, fill, start_write_back
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from collectives import dtypes
-from collectives.call import integer
-from collectives.plan import along, split_bounds, with_length
-from parallel_device import outlines
-from parallel_device.components import Components
-from parallel_device.generators import Generator
-from parallel_device.results import freeze
+from collectives.arrays import dtypes
+from collectives.core.call import integer
+from collectives.core.plan import along, split_bounds, with_length
+from parallel_device.core import pytree_json as outlines
+from parallel_device.core.base_device import Components
+from parallel_device.core.results import freeze
+from parallel_device.core.tensor import Each, new_tensor
+from parallel_device.spmd.generators import Generator
 from parallel_device.storage import datafile, manifest, values
 from parallel_device.storage.access import NOT_SHARED, Location, together
-from parallel_device.tensor import Each, new_tensor
 
 
 class Refused(ValueError):

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from queue import SimpleQueue
 from typing import Any
 
-from collectives.call import integer
-from collectives.places import entered
-from parallel_device import placing
-from parallel_device.components import Components
+from collectives.arrays.devices import entered
+from collectives.core.call import integer
+from parallel_device.core.base_device import Components
+from parallel_device.spmd import sharding as placing
 
 STOP_PATIENCE = 1.0  # seconds; a loader that is stuck in its own read is left to end by itself
 

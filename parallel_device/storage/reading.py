@@ -5,13 +5,13 @@ from typing import IO, Any
 
 import numpy as np
 
-from collectives import dtypes
-from collectives.call import axis_in
-from collectives.plan import split_bounds, with_length
-from parallel_device.components import Components
+from collectives.arrays import dtypes
+from collectives.core.call import axis_in
+from collectives.core.plan import split_bounds, with_length
+from parallel_device.core.base_device import Components
+from parallel_device.core.tensor import new_tensor
 from parallel_device.storage import npy
 from parallel_device.storage.access import BLOCK_BYTES, NOT_SHARED, Location, fill, together
-from parallel_device.tensor import new_tensor
 
 WORTH_SEEKING = 4096  # a smaller gap between two of a device's ranges is read and thrown away
 

@@ -12,19 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from collectives import launcher
-from collectives.places import on_gpu
-from parallel_device import outlines
-from parallel_device.components import Components
-from parallel_device.context import CURRENT, SEAT
-from parallel_device.dispatch import device_of
-from parallel_device.generators import Generator
-from parallel_device.leaving import escape, run_deferred_checks
-from parallel_device.lifting import Lift
-from parallel_device.results import dtype_label
+from collectives.arrays.devices import on_gpu
+from collectives.runtime import launchers as launcher
+from parallel_device.core import pytree_json as outlines
+from parallel_device.core.base_device import Components
+from parallel_device.core.context import CURRENT, SEAT
+from parallel_device.core.dispatch import device_of
+from parallel_device.core.host_transfer import escape, run_deferred_checks
+from parallel_device.core.results import dtype_label
+from parallel_device.core.tensor import WEAK, ParallelTensor, is_scalar
+from parallel_device.spmd.default_device import Lift
+from parallel_device.spmd.generators import Generator
 from parallel_device.storage import datafile, manifest, values
 from parallel_device.storage.access import NOT_SHARED, Location, together
-from parallel_device.tensor import WEAK, ParallelTensor, is_scalar
 
 
 class Contents:

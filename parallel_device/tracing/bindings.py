@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from parallel_device.tensor import tensors_in
+from parallel_device.core.tensor import tensors_in
 
 LONGEST = 10_000  # a longer list is data, and too slow to search at every call
 

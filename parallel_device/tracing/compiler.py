@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from collectives.arrays.devices import Place
 from collectives.errors import SOURCE_MAP
-from collectives.places import Place
-from parallel_device import gpu
-from parallel_device.ops import Op
-from parallel_device.tensor import rebuild
+from parallel_device.core import gpu
+from parallel_device.core.ops import Op
+from parallel_device.core.tensor import rebuild
 from parallel_device.tracing.tracer import Step, Value, values_in
 
 REUSE_FROM = 256  # elements; below this NumPy's own cache of small buffers is as good

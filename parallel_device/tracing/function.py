@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import optree
 
+from collectives.arrays.devices import assign, on_gpu
 from collectives.errors import warn
-from collectives.places import assign, on_gpu
 from parallel_device.autodiff.primitives import alias
-from parallel_device.context import LAYERS, SEAT, setting
-from parallel_device.dispatch import apply
-from parallel_device.leaving import to_host_value
-from parallel_device.lifting import Lift
-from parallel_device.tensor import WEAK, ParallelTensor, substitute, version_of
+from parallel_device.core.context import LAYERS, SEAT, setting
+from parallel_device.core.dispatch import apply
+from parallel_device.core.host_transfer import to_host_value
+from parallel_device.core.tensor import WEAK, ParallelTensor, substitute, version_of
+from parallel_device.spmd.default_device import Lift
 from parallel_device.tracing.bindings import Bindings
 from parallel_device.tracing.program import Program
 from parallel_device.tracing.tracer import Tracer

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from collectives.errors import REPLAYING, SOURCE_MAP, line_of
-from parallel_device import nests
-from parallel_device.context import CURRENT
-from parallel_device.dispatch import apply
-from parallel_device.results import freeze, link_views
-from parallel_device.tensor import (
+from parallel_device.core import pytree as nests
+from parallel_device.core.context import CURRENT
+from parallel_device.core.dispatch import apply
+from parallel_device.core.results import freeze, link_views
+from parallel_device.core.tensor import (
     ParallelTensor,
     find,
     is_scalar,

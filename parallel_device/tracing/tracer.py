@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from collectives.arrays.devices import on_gpu
 from collectives.errors import user_line
-from collectives.places import on_gpu
-from parallel_device import ops
-from parallel_device.context import Args, Kwargs, Layer, Stack
-from parallel_device.dispatch import descend
-from parallel_device.ops import Op, primitive
-from parallel_device.tensor import (
+from parallel_device.core import ops
+from parallel_device.core.context import Args, Kwargs, Layer, Stack
+from parallel_device.core.dispatch import descend
+from parallel_device.core.ops import Op, primitive
+from parallel_device.core.tensor import (
     WEAK,
     Each,
     ParallelTensor,

@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from collectives.post import office
+from collectives.progress import engine as office
 from tests.support import DTYPES, assert_same, values
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from collectives import CollectiveError, _native
-from collectives.post.letter import ARRAY, Letter
-from collectives.post.links import RingLink
+from collectives.progress.channels import RingLink
+from collectives.progress.messages import ARRAY, Letter
 
 REFUSALS = (RuntimeError, CollectiveError, MemoryError)
 

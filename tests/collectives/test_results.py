@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from collectives.places import on_gpu, to_host
+from collectives.arrays.devices import on_gpu, to_host
 from collectives.transports import mpi
 from tests.support import DTYPES, assert_same, values
 

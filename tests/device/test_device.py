@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_info
 import collectives
 import parallel_device as par
 import parallel_device.numpy as np
-from collectives import blas
+from collectives.arrays import blas
 from tests.support import assert_holds, assert_same, spread, values
 
 

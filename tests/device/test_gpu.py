@@ -8,8 +8,9 @@ import pytest
 import collectives
 import parallel_device as par
 import parallel_device.numpy as np
-from collectives.places import gpu_count
-from parallel_device import gpu, nn
+from collectives.arrays.devices import gpu_count
+from parallel_device import nn
+from parallel_device.core import gpu
 from tests.support import ROOT, assert_holds, cli, mpirun, run, values, write_script
 
 cupy = pytest.importorskip("cupy")

@@ -5,7 +5,7 @@ import pytest
 
 import parallel_device as par
 import parallel_device.numpy as np
-from collectives.places import to_host
+from collectives.arrays.devices import to_host
 from parallel_device import nn
 from tests.gradients.test_rules import ARGUMENTS, CASES, WRITES, function_of, listed
 from tests.support import assert_same, values

@@ -6,10 +6,10 @@ import pytest
 import parallel_device as par
 import parallel_device.numpy as np
 from parallel_device import nn
-from parallel_device.autodiff.follower import Follower
 from parallel_device.autodiff.rules.elementwise import PARTIALS
 from parallel_device.autodiff.rules.table import RULES
-from parallel_device.context import CURRENT, setting
+from parallel_device.autodiff.tracker import Follower
+from parallel_device.core.context import CURRENT, setting
 from tests.support import assert_holds, spread, values
 
 # `a` and `b` are 3 x 3 and `v` has 3 elements, all between 0.2 and 0.9; `s` is positive definite.

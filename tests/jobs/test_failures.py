@@ -9,7 +9,7 @@ import time
 import pytest
 
 import parallel_device as par
-from collectives.launcher import is_running
+from collectives.runtime.launchers import is_running
 from launch import mpiexec
 from tests.support import TWO_HOSTS, line_with, mpirun, run, write_script
 
@@ -70,7 +70,7 @@ def test_a_failure_ends_the_job_with_one_message(tmp_path, name, way):
 
 @pytest.mark.parametrize("how", ["raise KeyError('early')", "sys.exit(3)"])
 def test_a_rank_that_fails_before_world(tmp_path, how):
-    code = f"import sys, collectives\nif collectives.launcher.detect().rank: {how}\n"
+    code = f"import sys, collectives\nif collectives.runtime.launchers.detect().rank: {how}\n"
     code += "collectives.world().barrier()"
     job = mpirun(2, write_script(tmp_path, code), seconds=20)
     assert job.status and ("sys.exit" in how or ("early" in job.errors and "rank 1" in job.errors))

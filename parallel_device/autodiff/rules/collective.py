@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from collectives.call import partition
-from collectives.plan import along, split_bounds
+from collectives.core.call import partition
+from collectives.core.plan import along, split_bounds
 from parallel_device.autodiff.primitives import Shape, each, full, kept_if, shapes_of
 from parallel_device.autodiff.rules.movement import spread_to
 from parallel_device.autodiff.rules.reductions import axes_of, unreduced
 from parallel_device.autodiff.rules.table import Pullbacks, composite, rule
-from parallel_device.communication import ALL_REDUCE, MOVE, move
-from parallel_device.dispatch import apply
-from parallel_device.exact import exact_sum_rows
-from parallel_device.nests import BARE
-from parallel_device.ops import primitive
-from parallel_device.tensor import Each, ParallelTensor, tensors_in
+from parallel_device.core.dispatch import apply
+from parallel_device.core.ops import primitive
+from parallel_device.core.pytree import BARE
+from parallel_device.core.tensor import Each, ParallelTensor, tensors_in
+from parallel_device.spmd.communication import ALL_REDUCE, MOVE, move
+from parallel_device.spmd.exact_sum import exact_sum_rows
 
 BACKWARD = "in a backward pass"
 

@@ -18,7 +18,7 @@ from parallel_device.autodiff.rules.table import (
     same,
     unsupported,
 )
-from parallel_device.dispatch import apply
+from parallel_device.core.dispatch import apply
 
 LN2, LN10 = math.log(2), math.log(10)
 

@@ -9,7 +9,7 @@ from parallel_device.autodiff.rules.table import (
     composite,
     operand,
 )
-from parallel_device.tensor import ParallelTensor, tensors_in
+from parallel_device.core.tensor import ParallelTensor, tensors_in
 
 
 @composite("concatenate")

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.plan import along, split_bounds
-from parallel_device import ops, placing
+from collectives.core.plan import along, split_bounds
 from parallel_device.autodiff import primitives
 from parallel_device.autodiff.primitives import (
     Shape,
@@ -24,7 +23,9 @@ from parallel_device.autodiff.rules.table import (
     same,
     unsupported,
 )
-from parallel_device.ops import Op
+from parallel_device.core import ops
+from parallel_device.core.ops import Op
+from parallel_device.spmd import sharding as placing
 
 
 def _applying(op: Op) -> Callable[..., Any]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device import ops
 from parallel_device.autodiff.primitives import (
     Shape,
     beside,
@@ -26,7 +25,8 @@ from parallel_device.autodiff.rules.table import (
     same,
     unsupported,
 )
-from parallel_device.ops import Op, primitive
+from parallel_device.core import ops
+from parallel_device.core.ops import Op, primitive
 
 
 @primitive(fresh=True, on_host=True)

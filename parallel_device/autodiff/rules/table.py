@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from parallel_device.ops import Op
+from parallel_device.core.ops import Op
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pullback = tuple[Any, ...]

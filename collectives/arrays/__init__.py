@@ -1,0 +1,1 @@
+"""CPU and GPU devices, and the rules for dtypes."""

@@ -1,0 +1,91 @@
+"""Which arrays may travel, and the dtype rules of reductions."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from collectives.arrays.devices import Array, on_gpu, place_of
+
+UFUNCS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum", "mean": "add"}
+BFLOAT16_CODE = ord("V") << 8 | 2
+
+
+@cache
+def is_numeric(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufc" and dtype.isbuiltin != 2 or dtype.name == "bfloat16"
+
+
+def as_array(x: Any) -> Array:
+    """`x` as a numeric array in native byte order. It may be `x` itself."""
+    if type(x) is not np.ndarray and not on_gpu(x):
+        if x is None:
+            raise TypeError("expected an array, a number or a list of numbers, but got None.")
+        if isinstance(x, np.ndarray) and hasattr(x, "mask"):
+            raise TypeError("a masked array would lose its mask. Pass x.filled(...) instead.")
+        x = np.asarray(x)
+    if not is_numeric(x.dtype):
+        raise TypeError(
+            f"only numeric and bool arrays can be sent, not dtype {x.dtype}; objects are never "
+            "pickled. Convert the data to numbers, or encode it as uint8."
+        )
+    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
+
+
+def as_bytes(x: np.ndarray) -> np.ndarray:
+    """The bytes of `x` in C order: a view if it is contiguous, else a copy."""
+    return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+
+
+def code_of(dtype: np.dtype) -> int:
+    """A dtype as it travels: its kind and its item size."""
+    return ord(dtype.kind) << 8 | dtype.itemsize
+
+
+@cache
+def from_code(code: int) -> np.dtype:
+    if code == BFLOAT16_CODE:
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    if chr(code >> 8) not in "biufc":
+        raise ValueError(f"no dtype has the code {code:#x}")
+    return np.dtype(f"{chr(code >> 8)}{code & 255}")
+
+
+@cache
+def reduction_dtypes(dtype: np.dtype, op: str) -> tuple[np.dtype, np.dtype]:
+    """The dtype in which `op` accumulates, and that of its result."""
+    if op == "mean" and dtype.kind in "biu":
+        return np.dtype(np.float64), np.dtype(np.float64)
+    if dtype.kind == "b":
+        counts = op in ("sum", "prod")
+        return (np.dtype(np.int64),) * 2 if counts else (np.dtype(np.uint8), dtype)
+    if dtype.kind in "fV" and dtype.itemsize == 2:
+        return np.dtype(np.float32), dtype
+    return dtype, dtype
+
+
+def fold(pieces: Sequence[Array], op: str, out: Array) -> Array:
+    """Reduce `pieces` in order into `out`, which may be the first or second of them."""
+    place = place_of(out)
+    ufunc = getattr(place.xp, UFUNCS[op])
+    # A floating-point warning that raised on one rank alone would strand the others.
+    with place.scope(), np.errstate(all="ignore"):
+        total, *others = (piece.astype(out.dtype, copy=False) for piece in pieces)
+        for piece in others:
+            total = ufunc(total, piece, out=out)
+        if total is not out:
+            out[...] = total
+    return out
+
+
+def finish(total: Array, op: str, count: int, dtype: np.dtype) -> Array:
+    """The result of `op` from what `count` ranks accumulated. `total` may be overwritten."""
+    if op != "mean" and total.dtype == dtype:
+        return total
+    with place_of(total).scope(), np.errstate(all="ignore"):
+        if op == "mean":
+            total /= count
+        return total.astype(dtype, copy=False)

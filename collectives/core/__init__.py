@@ -1,0 +1,1 @@
+"""One collective, from its checked arguments to its result."""

@@ -1,0 +1,278 @@
+"""What the tape and forward mode share: following tensors through ops, views and writes.
+
+A followed tensor has a mark: a place on the tape, or a tangent. A write gives its target a new
+mark, and is passed up to the tensor that the target was sliced from. Any other tensor on that
+memory is then out of date: if it is a view taken under this layer it is taken again, and if not,
+using it raises.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from parallel_device.autodiff import rules  # noqa: F401  (fills the table)
+from parallel_device.autodiff.primitives import stopped
+from parallel_device.autodiff.rules.origins import writer_rule
+from parallel_device.autodiff.rules.table import (
+    COMPOSITES,
+    CONSTANT,
+    RULES,
+    GradientError,
+    Pullback,
+    Rule,
+    unsupported,
+)
+from parallel_device.core.context import LAYERS, Args, Kwargs, Layer, Stack, setting
+from parallel_device.core.dispatch import apply, descend
+from parallel_device.core.ops import GETITEM, SETITEM, Op
+from parallel_device.core.tensor import (
+    Memory,
+    ParallelTensor,
+    find,
+    memory_of,
+    substitute,
+    tensors_in,
+)
+
+Marks = dict[int, Any]  # by the id of each followed argument
+Edge = tuple[
+    Pullback, Any
+]  # and the argument's mark, or for a list its items' (None if unfollowed)
+
+
+def is_real(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
+
+
+def _misuse(op: Op, error: TypeError) -> GradientError:
+    return unsupported(f"{op.bare_name} with these arguments ({str(error).partition(') ')[2]})")
+
+
+def _called(op: Op, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    """Python's own complaint about an argument that a rule doesn't take says which it is."""
+    try:
+        return function(*args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next is None:
+            raise _misuse(op, error) from None
+        raise
+
+
+def _wants_array(op: Op, first: Any) -> bool:
+    rule = RULES.get(op.key)
+    lists = rule is None or rule.takes_lists or op.name in ("array", "asarray", "asanyarray")
+    return not lists and bool(tensors_in(first))
+
+
+class Follower(Layer):
+    noun = "a tape"
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[Any, Any, int]] = {}  # weak reference, mark, writes seen
+        self._views: dict[int, tuple[Any, Op, Args, Kwargs]] = {}
+        self._writes: dict[Memory | None, int] = {}
+        self._tainted: set[Memory | None] = set()  # followed values were written there
+
+    def __del__(self) -> None:
+        """The tables refer to themselves through their callbacks, and hold saved arrays."""
+        self._entries.clear()
+        self._views.clear()
+
+    def link(
+        self,
+        below: Stack,
+        op: Op,
+        rule: Rule,
+        call: tuple[Args, Kwargs],
+        edges: list[Edge],
+        out: Any,
+    ) -> Sequence[Any]:
+        """The marks of the tensors in `out`, in order."""
+        raise NotImplementedError
+
+    def follow(self, tensor: ParallelTensor, mark: Any) -> None:
+        key = id(tensor)
+        reference = weakref.ref(tensor, partial(self._entries.pop, key))
+        self._entries[key] = (reference, mark, self._writes.get(tensor._memory, 0))
+
+    def mark_of(self, tensor: ParallelTensor, below: Stack = ()) -> Any:
+        entry = self._entries.get(id(tensor))
+        if not self._writes or (writes := self._writes.get(tensor._memory, 0)) == 0:
+            return entry and entry[1]
+        if entry[2] == writes if entry else tensor._memory not in self._tainted:
+            return entry and entry[1]
+        if id(tensor) not in self._views:
+            raise GradientError(
+                "This tensor was changed through another view of its memory, which a gradient "
+                "can't follow. Assign to it by indexing it directly (x[i] = ...), or copy the "
+                "view before writing to it."
+            )
+        _, op, args, kwargs = self._views[id(tensor)]
+        mark = self.mark_of(self.handle(below, None, op, args, kwargs), below)
+        self.follow(tensor, mark)
+        return mark
+
+    def escape(self, tensor: ParallelTensor, how: str) -> None:
+        if self.mark_of(tensor) is not None:
+            raise GradientError(
+                f"{how} would cut this tensor loose from {self.noun} that follows it, and the "
+                "gradient would be wrong. If that is what you want, pass par.stop_gradient(x); or "
+                "return the value (has_aux=True) and use it afterwards."
+            )
+
+    def handle(self, below: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        marks = {}
+        for item in find((args, kwargs) if kwargs else args, []):
+            if self._writes and type(item) is ParallelTensor:
+                if (mark := self.mark_of(item, below)) is not None:
+                    marks[id(item)] = mark
+            elif (entry := self._entries.get(id(item))) and entry[1] is not None:
+                marks[id(item)] = entry[1]
+        if (kwargs or len(args) > op.harmless) and (targets := op.written(args, kwargs)):
+            return self._write(below, device, op, args, kwargs, marks, targets)
+        if marks and type(args[0] if args else None) in (list, tuple) and _wants_array(op, args[0]):
+            with setting(LAYERS, (*below, self)):  # as in np.mean([a, b])
+                return apply(op, (COMPOSITES[np.array](args[0]), *args[1:]), kwargs)
+        if marks and op.key in COMPOSITES:
+            with setting(LAYERS, (*below, self)):
+                result = _called(op, COMPOSITES[op.key], args, kwargs)
+            if result is not NotImplemented:
+                return result
+        if marks and op.exports:
+            self.escape(next(t for t in tensors_in(args) if id(t) in marks), "par.send")
+        result = descend(below, device, op, args, kwargs)
+        if type(result) is ParallelTensor and not op.fresh and args:
+            if result is args[0]:
+                return result
+            if result._memory is not None and result._memory is getattr(args[0], "_memory", None):
+                reference = weakref.ref(result, partial(self._views.pop, id(result)))
+                self._views[id(result)] = (reference, op, args, kwargs)
+        if marks and op is not stopped:
+            self._derive(below, op, RULES.get(op.key), args, kwargs, marks, result)
+        return result
+
+    def _derive(
+        self,
+        below: Stack,
+        op: Op,
+        rule: Rule | None,
+        args: Args,
+        kwargs: Kwargs,
+        marks: Marks,
+        out: Any,
+    ) -> None:
+        outputs, real = [out] if type(out) is ParallelTensor else tensors_in(out), []
+        for output in outputs:
+            real.append(is_real(dtype := output.dtype))
+            if dtype.kind == "c":
+                raise GradientError(
+                    f"{op.bare_name} gave a complex value, and gradients are for real ones only. "
+                    "Work with the real and imaginary parts, or apply par.stop_gradient first."
+                )
+        if True not in real and not isinstance(out, float | complex):
+            return  # integers and bools have no slope
+        if rule is None:
+            raise unsupported(op.bare_name)
+        edges = self._edges(op, rule, args, kwargs, marks, out)
+        results = self.link(below, op, rule, (args, kwargs), edges, out) if edges else ()
+        for output, has_slope, mark in zip(outputs, real, results):
+            if has_slope:
+                self.follow(output, mark)
+
+    def _edges(
+        self, op: Op, rule: Rule, args: Args, kwargs: Kwargs, marks: Marks, out: Any
+    ) -> list[Edge]:
+        pullbacks, edges = _called(op, rule.pullbacks, (out, *args), kwargs), []
+        for position, arg in enumerate(args):
+            if type(arg) is ParallelTensor:
+                if (mark := marks.get(id(arg))) is None:
+                    continue
+            elif isinstance(arg, (list, tuple)) and not marks.keys().isdisjoint(
+                map(id, find(arg, []))
+            ):
+                mark = [marks.get(id(item)) for item in arg]
+            else:
+                continue
+            pullback = pullbacks[position] if position < len(pullbacks) else None
+            if pullback is None or (type(mark) is list and not rule.takes_lists):
+                raise unsupported(f"argument {position} of {op.bare_name}, given in this way")
+            if pullback is not CONSTANT:
+                edges.append((pullback, mark))
+        if kwargs and any(id(tensor) in marks for tensor in tensors_in(kwargs)):
+            raise unsupported(f"a keyword argument of {op.bare_name}; try passing it by position")
+        return edges
+
+    def _count_write(self, target: Any, followed: bool) -> None:
+        if type(target) is ParallelTensor:
+            memory = memory_of(target)
+            self._writes[memory] = self._writes.get(memory, 0) + 1
+            if followed:
+                self._tainted.add(memory)
+
+    def _write(
+        self,
+        below: Stack,
+        device: Any,
+        op: Op,
+        args: Args,
+        kwargs: Kwargs,
+        marks: Marks,
+        targets: list[Any],
+    ) -> Any:
+        target = targets[0]
+        if not marks or not any(
+            type(t) is ParallelTensor and t.dtype.kind not in "biu" for t in targets
+        ):
+            result = descend(below, device, op, args, kwargs)  # into a host array, this raises
+            for each in targets:
+                self._count_write(each, False)
+            return result
+        if op is SETITEM and isinstance(args[2], list | tuple) and tensors_in(args[2]):
+            with setting(LAYERS, (*below, self)):
+                return apply(op, (*args[:2], COMPOSITES[np.array](args[2])))
+        if rule := writer_rule(op):
+            return self._move_into(below, op, rule, args, kwargs, marks)
+        with setting(LAYERS, (*below, self)):
+            value = _as_value(op, args, kwargs, targets)
+            if not np.can_cast(value.dtype, target.dtype, "same_kind"):
+                raise TypeError(f"Cannot cast {op.bare_name}'s {value.dtype} to {target.dtype}.")
+            target[...] = value
+        return None if op.name == ".sort" else target
+
+    def _move_into(
+        self, below: Stack, op: Op, rule: Rule, args: Args, kwargs: Kwargs, marks: Marks
+    ) -> None:
+        target, parents = args[0], []
+        while (view := self._views.get(id(target))) and view[1] is GETITEM:
+            target, index = view[2]
+            parents.append((target, index, self.mark_of(target, below)))
+        target = args[0]
+        descend(below, None, op, args, kwargs)
+        self._count_write(target, True)
+        self._derive(below, op, rule, args, kwargs, marks, target)
+        for parent, index, mark in parents:
+            marks = {id(parent): mark, id(target): self.mark_of(target, below)}
+            self._derive(
+                below, SETITEM, RULES[SETITEM.key], (parent, index, target), {}, marks, parent
+            )
+            target = parent
+
+
+def _as_value(op: Op, args: Args, kwargs: Kwargs, targets: list[Any]) -> Any:
+    """What a write with `out=` or an in-place operator stores, computed apart."""
+    target, options = targets[0], {k: v for k, v in kwargs.items() if k != "out"}
+    if op.name == ".sort":
+        return np.sort(*args, **kwargs)
+    if len(targets) > 1 or (op.pure is None and op.out_position is None and "out" not in kwargs):
+        raise unsupported(f"{op.bare_name}, which writes its argument")
+    if op.ufunc not in (np.add, np.subtract):  # a rule may save what the write then overwrites
+        memory = memory_of(target)
+        args = substitute(args, lambda x: x.copy() if getattr(x, "_memory", None) is memory else x)
+    if op.pure is not None:
+        return apply(op.pure, args)
+    where = options.pop("where", True) if op.ufunc else True
+    value = apply(op, args[: op.out_position], options)
+    return value if where is True else np.where(where, value, target)

@@ -1,0 +1,1 @@
+"""ParallelTensor, and the path that every op takes to the components' arrays."""

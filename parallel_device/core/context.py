@@ -1,0 +1,59 @@
+"""What the running code is inside of: the current device, and the layers that watch its ops."""
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from collectives.errors import LIBRARIES
+
+if TYPE_CHECKING:
+    from parallel_device.core.base_device import Components
+    from parallel_device.core.ops import Op
+    from parallel_device.core.tensor import Each, ParallelTensor
+
+LIBRARIES.add("parallel_device")
+
+T = TypeVar("T")
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Stack = tuple["Layer", ...]
+
+
+class Layer:
+    """Sees every op on its way to the arrays. Layers know nothing of each other."""
+
+    def handle(self, below: Stack, device: Any, op: "Op", args: Args, kwargs: Kwargs) -> Any:
+        """The op's result. Get it with `dispatch.descend(below, ...)`."""
+        raise NotImplementedError
+
+    def escape(self, tensor: "ParallelTensor", how: str) -> None:
+        """The tensor's value is about to go where no layer can follow it. May raise."""
+
+    def read(self, tensor: "ParallelTensor", how: str, value: Any) -> None:
+        """`value`, which is the tensor's, has left the device."""
+
+    def shown(self, tensor: "ParallelTensor") -> None:
+        """A replicated tensor has been turned into text."""
+
+    def measured(self, tensor: "ParallelTensor", shapes: "Each") -> None:
+        """`shapes` are the tensor's, and will be an argument of later ops."""
+
+    def read_shape(self, tensor: "ParallelTensor") -> None:
+        """Python code has looked at the tensor's shape."""
+
+
+CURRENT: ContextVar["Components | None"] = ContextVar("device", default=None)
+SEAT: ContextVar["Components | None"] = ContextVar("component of device.run", default=None)
+LAYERS: ContextVar[Stack] = ContextVar("layers", default=())
+
+
+class setting(Generic[T]):
+    """Sets a context variable for the length of a `with` block."""
+
+    def __init__(self, variable: ContextVar[T], value: T) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> None:
+        self._token = self._variable.set(self._value)
+
+    def __exit__(self, *_: object) -> None:
+        self._variable.reset(self._token)

@@ -1,0 +1,225 @@
+"""The one path that every op takes: through the layers, then onto each component's arrays."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from collectives import profile
+from collectives.arrays.devices import on_gpu
+from collectives.errors import user_line
+from parallel_device.core import gpu
+from parallel_device.core.base_device import Components
+from parallel_device.core.context import CURRENT, LAYERS, Args, Kwargs, Stack, setting
+from parallel_device.core.host_transfer import to_host_value
+from parallel_device.core.ops import FILES, Op
+from parallel_device.core.results import pack_results
+from parallel_device.core.tensor import (
+    WEAK,
+    Each,
+    ParallelTensor,
+    find,
+    is_scalar,
+    memory_of,
+    new_tensor,
+    substitute,
+)
+
+NO_KWARGS: Kwargs = {}
+ndarray = np.ndarray
+_ATOMS = {*WEAK, str, type(None), type(...), type}
+
+
+def apply(op: Op, args: Args, kwargs: Kwargs = NO_KWARGS, device: Any = None) -> Any:
+    """Run `op` on tensors. `device` is for an op that may have none among its arguments."""
+    if layers := LAYERS.get():
+        return layers[-1].handle(layers[:-1], device, op, args, kwargs)
+    return evaluate(device, op, args, kwargs)
+
+
+def descend(layers: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Pass an op on to the layers below."""
+    if layers:
+        return layers[-1].handle(layers[:-1], device, op, args, kwargs)
+    return evaluate(device, op, args, kwargs)
+
+
+def evaluate(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Most ops take small arrays and numbers, and write nothing. This runs those in the fewest
+    steps, and leaves the rest to `evaluate_any`."""
+    if kwargs or len(args) > op.harmless:
+        return evaluate_any(device, op, args, kwargs)
+    columns: list[Any] = []
+    varying, home = False, None
+    for arg in args:
+        kind = type(arg)
+        if kind is ParallelTensor:
+            parts, memory = arg._parts, arg._memory
+            if home is None:
+                home = arg._device
+            if (
+                arg._device is not home
+                or type(parts[0]) in WEAK
+                or (len(parts) > 1 and parts[0].size + parts[-1].size >= op.threaded_from)
+            ):
+                return evaluate_any(device, op, args, kwargs)
+            varying = varying or arg._varying or (memory is not None and memory.varying)
+            columns.append(parts)
+        elif kind in _ATOMS:
+            columns.append(repeat(arg))
+        else:
+            return evaluate_any(device, op, args, kwargs)
+    if home is None or not home.plain:
+        return evaluate_any(device, op, args, kwargs)
+    results: list[Any] = []
+    try:
+        results.extend(map(op.function, *columns))
+    except Exception as error:
+        home.blame(error, len(results))
+        raise
+    if op.simple and (type(results[0]) is ndarray or isinstance(results[0], np.generic)):
+        return new_tensor(home, results, varying)
+    tensors = [arg for arg in args if type(arg) is ParallelTensor]
+    return pack_results(home, op, results, varying, tensors, ())
+
+
+def device_of(found: Sequence[Any], device: Any = None) -> Components:
+    for item in found:
+        if type(item) is ParallelTensor and item._device is not device:
+            if device is not None:
+                raise ValueError(
+                    f"Tensors of two devices can't be mixed: {device!r} and {item._device!r}. "
+                    "Move one across with other.replicate(numpy.asarray(t)), or with "
+                    "other.shard(device.unshard(t))."
+                )
+            device = item._device
+    return device or CURRENT.get()  # type: ignore[return-value]
+
+
+def evaluate_any(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    found = find(args, [])
+    if kwargs:
+        find(kwargs, found)
+    tensors, varying = [], False
+    for item in found:
+        if type(item) is ParallelTensor:
+            tensors.append(item)
+            varying = varying or not item.replicated
+        else:
+            varying = varying or item.varying
+    device = device_of(tensors, device)
+    targets = op.written(args, kwargs)
+    if op.name in FILES or (targets and any(isinstance(target, ndarray) for target in targets)):
+        return _on_host(op, args, kwargs)
+    for target in targets:
+        if type(target) is ParallelTensor:
+            note_write(target, varying)
+    hosts: list[np.ndarray] = []
+    rows = [component(args, index, hosts) for index in range(device.count)]
+    if op.joint:
+        results = op.function(device, rows)
+    else:
+        keywords = [
+            component(kwargs, index, hosts) if kwargs else kwargs for index in range(len(rows))
+        ]
+        results = _compute(device, op, rows, keywords, _is_large(device, op, tensors, hosts))
+    if op.varying:
+        varying = op.varying(*args)
+    elif op.stateful and varying:
+        for item in found:  # a generator that has drawn by a varying argument
+            if type(item) is Each:
+                item.varying = True
+    return pack_results(device, op, results, varying, tensors, hosts, targets)
+
+
+def note_write(target: ParallelTensor, varying: bool) -> None:
+    """Before the write, since one that fails halfway leaves the components different."""
+    if is_scalar(target):
+        raise TypeError("This tensor is a scalar, and can't be written. Use np.array(t) for one.")
+    memory = memory_of(target)
+    memory.version += 1
+    memory.varying |= varying
+
+
+def component(value: Any, index: int, hosts: list[np.ndarray]) -> Any:
+    """Component `index` of an argument. Host arrays that it meets are added to `hosts`."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        items = []
+        for item in value:
+            if (own := type(item)) is ParallelTensor:
+                items.append(item._parts[index])
+            else:
+                items.append(item if own in _ATOMS else component(item, index, hosts))
+        return items if kind is list else tuple(items)
+    if kind is ParallelTensor:
+        return value._parts[index]
+    if kind is Each:
+        return value.values[index]
+    if kind is slice or kind is dict or isinstance(value, tuple) and hasattr(value, "_fields"):
+        return substitute(value, partial(component, index=index, hosts=hosts))
+    if index == 0 and (isinstance(value, ndarray) or kind not in _ATOMS and on_gpu(value)):
+        hosts.append(value)
+    return value
+
+
+def _is_large(device: Components, op: Op, tensors: list[ParallelTensor], hosts: list[Any]) -> bool:
+    if device.count == 1:
+        return False
+    elements = sum(host.size for host in hosts)
+    for tensor in tensors:
+        elements += max(getattr(part, "size", 1) for part in tensor._parts)
+    return elements >= op.threaded_from
+
+
+def _compute(
+    device: Components, op: Op, rows: list[Args], keywords: list[Kwargs], large: bool
+) -> list[Any]:
+    if not op.ours and any(map(_is_callback, (*rows[0], *keywords[0].values()))) or op.on_host:
+        if CURRENT.get() is not None:  # it gets plain arrays, and must make plain ones
+            with setting(CURRENT, None):
+                return _compute(device, op, rows, keywords, False)
+    if device.plain and not large:
+        results = []
+        try:
+            for row, named in zip(rows, keywords):
+                results.append(op.function(*row, **named))
+        except Exception as error:
+            device.blame(error, len(results))
+            raise
+        return results
+    line = user_line() if profile.timeline is not None else ""
+
+    def compute(index: int) -> Any:
+        began, place = time.time_ns(), device.places[index]
+        if place.gpu:
+            result = gpu.compute(op, place, rows[index], keywords[index])
+        else:
+            result = op.function(*rows[index], **keywords[index])
+        if line:
+            size = getattr(result, "nbytes", 0)
+            profile.record(
+                op.bare_name, "op", device.local_ids[index], began, bytes=size, line=line
+            )
+        return result
+
+    return device.on_each(compute, large)
+
+
+def _is_callback(value: Any) -> bool:
+    if type(value) is list:
+        return any(callable(item) for item in value[:8])
+    return callable(value) and not isinstance(value, type)
+
+
+def _on_host(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """An op that writes into a host array or a file is run once, on the tensors' values."""
+    how = f"np.{op.name}" if op.name in FILES else "A write into a host array"
+
+    def value(item: Any) -> Any:
+        return to_host_value(item, how) if type(item) is ParallelTensor else item
+
+    return op.function(*substitute(args, value), **substitute(kwargs, value))

@@ -1,0 +1,69 @@
+"""How a tensor looks. Showing one never communicates, and never fails."""
+
+import html
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from collectives.arrays.devices import on_gpu, to_host
+from parallel_device.core.context import LAYERS
+from parallel_device.core.tensor import ParallelTensor
+
+MOST_ROWS = 8
+
+
+def _brief(part: Any) -> str:
+    array = np.asarray(to_host(part))
+    edge = 3 if array.ndim == 1 else 2 if array.ndim == 2 else 1
+    text = np.array2string(array, threshold=10, edgeitems=edge, separator=", ", max_line_width=9999)
+    text = " ".join(text.split())
+    return text if len(text) <= 200 else f"{text[:196]} ..."
+
+
+def _shown(tensor: ParallelTensor) -> list[tuple[int, Any]]:
+    rows = list(zip(tensor._device.local_ids, tensor._parts))
+    return rows[:1] if tensor.replicated else rows[:MOST_ROWS]
+
+
+def _side_by_side(tensor: ParallelTensor, show: Callable[[Any], str]) -> str:
+    rows = _shown(tensor)
+    before, after = rows[0][0] > 0, rows[-1][0] < tensor._device.size - 1
+    return f"<{'|'.join(['...'] * before + [show(part) for _, part in rows] + ['...'] * after)}>"
+
+
+def _facts(tensor: ParallelTensor) -> str:
+    shapes = [getattr(part, "shape", ()) for _, part in _shown(tensor)]
+    shape = shapes[0] if len(set(shapes)) == 1 else "|".join(map(str, shapes))
+    state = "replicated on" if tensor.replicated else "varying over"
+    count = tensor._device.size
+    return f"shape={shape}, dtype={tensor.dtype}, {state} {count} device{'s' * (count > 1)}"
+
+
+def as_repr(tensor: ParallelTensor) -> str:
+    values = _brief(tensor._parts[0]) if tensor.replicated else _side_by_side(tensor, _brief)
+    return f"ParallelTensor({values}, {_facts(tensor)})"
+
+
+def as_format(tensor: ParallelTensor, spec: str = "") -> str:
+    """A replicated tensor prints as its value, so that output equals the serial program's."""
+
+    def show(part: Any) -> str:
+        if spec and not getattr(part, "ndim", 0):
+            return format(to_host(part)[()] if on_gpu(part) else part, spec)
+        return str(to_host(part)) if tensor.replicated else _brief(part)
+
+    if not tensor.replicated:
+        return _side_by_side(tensor, show)
+    for layer in LAYERS.get():
+        layer.shown(tensor)
+    return show(tensor._parts[0])
+
+
+def as_html(tensor: ParallelTensor) -> str:
+    rows = "".join(
+        f"<tr><td>device {number}</td><td>{getattr(part, 'shape', ())}</td>"
+        f"<td style='text-align:left'><code>{html.escape(_brief(part))}</code></td></tr>"
+        for number, part in list(zip(tensor._device.local_ids, tensor._parts))[: 4 * MOST_ROWS]
+    )
+    return f"<table><caption>{html.escape(_facts(tensor))}</caption>{rows}</table>"

@@ -1,0 +1,74 @@
+"""Values that leave the device."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from collectives.arrays.devices import on_gpu, place_of, to_host
+from parallel_device.core.context import LAYERS, SEAT
+from parallel_device.core.tensor import WEAK, ParallelTensor, is_scalar, varying_error
+
+MOST_DEFERRED = 1024
+
+_deferred: deque[tuple[Callable[[Any], None], Any]] = deque()
+
+
+def check_when_read(check: Callable[[Any], None], evidence: Any) -> None:
+    """Call `check` with `evidence` on the host: now, or for a GPU array at the next read, so that
+    the host needn't wait. A program that never reads waits once for many checks."""
+    if not on_gpu(evidence):
+        check(evidence)
+        return
+    _deferred.append((check, evidence))
+    if len(_deferred) >= MOST_DEFERRED:
+        run_deferred_checks()
+
+
+def run_deferred_checks() -> None:
+    while _deferred:
+        try:
+            check, evidence = _deferred.popleft()
+        except IndexError:  # another thread took it
+            return
+        check(to_host(evidence))
+
+
+def escape(tensor: ParallelTensor, how: str) -> None:
+    for layer in LAYERS.get():
+        layer.escape(tensor, how)
+
+
+def to_host_value(tensor: ParallelTensor, how: str, smooth: bool = True) -> Any:
+    """A copy of a replicated tensor, as NumPy would hold it. What isn't `smooth`, like `bool`,
+    has no gradient to lose."""
+    if smooth:
+        escape(tensor, how)
+    seat, index = SEAT.get(), 0
+    if seat is not None and seat is not tensor._device and seat.team is tensor._device.team:
+        index = tensor._device.local_ids.index(seat.local_ids[0])  # closed over, in device.run
+    elif not tensor.replicated:
+        raise varying_error(how)
+    run_deferred_checks()
+    part = tensor._parts[index]
+    if on_gpu(part):
+        value = to_host(part)[()] if is_scalar(tensor) else to_host(part)
+    else:
+        value = part.copy(order="K") if isinstance(part, np.ndarray) else part
+    for layer in LAYERS.get():
+        layer.read(tensor, how, value)
+    return value
+
+
+def lend(part: Any, writable: bool) -> Any:
+    """A component as an array for the user's own code. Writing must not break a replica."""
+    if type(part) in WEAK or isinstance(part, np.generic):
+        part = np.array(part)
+    if writable:
+        return part
+    if on_gpu(part):
+        return place_of(part).put(part, copy=True)
+    view = part.view()
+    view.flags.writeable = False
+    return view

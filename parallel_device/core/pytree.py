@@ -1,0 +1,91 @@
+"""Nests of tuples, lists, dicts and named tuples, and the arrays at their leaves."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from collectives.arrays.devices import on_gpu
+from parallel_device.core.tensor import WEAK, ParallelTensor
+
+
+def _only_numbers(items: list[Any]) -> bool:
+    return all(
+        type(item) in WEAK
+        or isinstance(item, np.number | np.bool_)
+        or (type(item) is list and _only_numbers(item))
+        for item in items
+    )
+
+
+def is_array_list(value: Any) -> bool:
+    """A list that holds only numbers, at any depth, is an array and not a nest."""
+    if type(value) is not list or (value and type(value[0]) is ParallelTensor):
+        return False
+    return _only_numbers(value)
+
+
+def is_array(value: Any) -> bool:
+    return (
+        type(value) is ParallelTensor or isinstance(value, np.ndarray | np.generic) or on_gpu(value)
+    )
+
+
+class Structure(NamedTuple):
+    """A nest without its leaves. Leaves are listed by path, whatever the order of dict keys."""
+
+    spec: Any  # None for a bare leaf
+    order: tuple[int, ...] | None  # from that listing to optree's, if they differ
+    paths: tuple[str, ...]
+
+    def build(self, leaves: Sequence[Any]) -> Any:
+        if self.spec is None:
+            return leaves[0]
+        if self.order is not None:
+            leaves = [leaf for _, leaf in sorted(zip(self.order, leaves), key=lambda pair: pair[0])]
+        return self.spec.unflatten(leaves)
+
+
+BARE = Structure(None, None, ("",))
+
+
+@lru_cache(maxsize=256)
+def _listing(spec: Any) -> tuple[tuple[int, ...] | None, tuple[str, ...]]:
+    paths = ["".join(f"[{key!r}]" for key in path) for path in spec.paths()]
+    order = sorted(range(len(paths)), key=lambda index: (len(paths[index]), paths[index]))
+    return None if order == sorted(order) else tuple(order), tuple(paths[index] for index in order)
+
+
+def flatten(nest: Any) -> tuple[list[Any], Structure]:
+    if type(nest) is ParallelTensor or type(nest) is np.ndarray:
+        return [nest], BARE
+    leaves, spec = optree.tree_flatten(nest, is_leaf=is_array_list)
+    if spec.is_leaf():
+        return leaves, BARE
+    order, paths = _listing(spec)
+    return [leaves[index] for index in order] if order else leaves, Structure(spec, order, paths)
+
+
+def map_nest(function: Callable[[Any], Any], nest: Any) -> Any:
+    leaves, structure = flatten(nest)
+    return structure.build([function(leaf) for leaf in leaves])
+
+
+def flatten_like(structure: Structure, nest: Any, what: str) -> list[Any]:
+    """The leaves of a nest that must have this structure."""
+    leaves, found = flatten(nest)
+    if found.paths != structure.paths and structure.spec is not None:
+        try:  # a list of numbers may stand for a list of 0-d leaves
+            leaves = structure.spec.flatten_up_to(nest)
+        except ValueError:
+            pass
+        else:
+            return [leaves[index] for index in structure.order] if structure.order else leaves
+    if found.paths != structure.paths:
+        raise ValueError(
+            f"{what} must have the same structure: {structure.spec or 'one array'} was expected, "
+            f"and {found.spec or 'one array'} was given."
+        )
+    return leaves

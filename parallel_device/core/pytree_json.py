@@ -1,0 +1,69 @@
+"""A nest's structure as JSON, for a reader that doesn't have the nest: a peer, or a later run."""
+
+import keyword
+from collections import namedtuple
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from parallel_device.core.pytree import is_array_list
+
+DEEPEST = 100
+
+
+def outline(nest: Any, leaf: Callable[[Any, str], Any], arrays: bool, path: str = "") -> Any:
+    """`leaf(value, path)` says what stands for a leaf. With `arrays`, a list of numbers is one."""
+    if path.count("[") > DEEPEST:
+        raise ValueError(f"The nest is more than {DEEPEST} levels deep, or holds itself.")
+    if isinstance(nest, dict):
+        keys = [key.item() if isinstance(key, np.integer | np.str_) else key for key in nest]
+        if wrong := [key for key in keys if not isinstance(key, str | int)]:
+            raise TypeError(f"Keys must be strings or integers, but tree{path} has {wrong[0]!r}.")
+        items = [
+            outline(item, leaf, arrays, f"{path}[{key!r}]")
+            for key, item in zip(keys, nest.values())
+        ]
+        return {"type": "dict", "keys": keys, "items": items}
+    if isinstance(nest, tuple | list) and not (arrays and is_array_list(nest)):
+        items = [outline(item, leaf, arrays, f"{path}[{index}]") for index, item in enumerate(nest)]
+        if fields := getattr(nest, "_fields", None):
+            return {"type": "namedtuple", "keys": list(fields), "items": items}
+        return {"type": "list" if isinstance(nest, list) else "tuple", "items": items}
+    return {"type": "leaf", "leaf": leaf(nest, path)}
+
+
+@lru_cache(maxsize=256)
+def _record(fields: tuple[str, ...]) -> Any:
+    if not all(field.isidentifier() and not keyword.iskeyword(field) for field in fields):
+        raise ValueError(f"{fields} are not field names")
+    return namedtuple("Record", fields, rename=True)
+
+
+def restore(node: Any, leaf: Callable[[Any], Any]) -> Any:
+    """The nest of an outline. A malformed one raises ValueError, KeyError or TypeError."""
+    if node["type"] == "leaf":
+        return leaf(node["leaf"])
+    if not isinstance(node["items"], list):
+        raise TypeError("items must be a list")
+    items = [restore(item, leaf) for item in node["items"]]
+    if node["type"] in ("dict", "namedtuple"):
+        keys = node["keys"]
+        if not isinstance(keys, list) or not all(isinstance(key, str | int) for key in keys):
+            raise TypeError("keys must be strings or integers")
+        if len(set(keys)) != len(items) or len(keys) != len(items):
+            raise ValueError("keys and items don't pair up")
+        return (
+            dict(zip(keys, items))
+            if node["type"] == "dict"
+            else _record(tuple(map(str, keys)))(*items)
+        )
+    return {"list": list, "tuple": tuple}[node["type"]](items)
+
+
+def leaves_of(node: Any) -> Iterator[Any]:
+    if node["type"] == "leaf":
+        yield node["leaf"]
+    for item in node.get("items", ()):
+        yield from leaves_of(item)

@@ -1,0 +1,147 @@
+"""Turns what an op gave on each component into tensors, and finds which of them are views."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from collectives.arrays.devices import on_gpu
+from parallel_device.core.base_device import Components
+from parallel_device.core.context import LAYERS
+from parallel_device.core.gpu import GpuScalar
+from parallel_device.core.ops import METADATA, Op
+from parallel_device.core.tensor import (
+    WEAK,
+    Each,
+    ParallelTensor,
+    VaryingError,
+    common,
+    memory_of,
+    new_tensor,
+    rebuild,
+    varying_error,
+)
+
+_ARRAYS = (np.ndarray, np.generic, GpuScalar)
+
+
+def owner(array: Any) -> Any:
+    """The object whose memory an array uses."""
+    while (base := getattr(array, "base", None)) is not None:
+        array = base
+    return array
+
+
+def dtype_label(array: Any) -> str:
+    """What components must agree on. Byte order, and the length of strings, may differ."""
+    dtype = array.dtype
+    return "text" if dtype.kind in "SU" else str(dtype) if dtype.names else dtype.name
+
+
+def _differ(op: Op, what: str, values: Sequence[Any]) -> VaryingError:
+    return VaryingError(
+        f"{op.bare_name} gave results that differ in {what} on the local components: "
+        f"{', '.join(map(str, values))}. Make them alike, or put this code in device.run."
+    )
+
+
+def pack_results(
+    device: Components,
+    op: Op,
+    results: list[Any],
+    varying: bool,
+    tensors: Sequence[ParallelTensor],
+    hosts: Sequence[Any],
+    targets: Sequence[Any] = (),
+) -> Any:
+    """`tensors` and `hosts` are the arrays among the op's arguments; `targets` were written."""
+    first = results[0]
+    if op.opaque:
+        return Each(results, varying)
+    if first is None:
+        return None
+    if isinstance(first, _ARRAYS) or (device.gpus and on_gpu(first)):
+        return _pack_arrays(device, op, results, varying, tensors, hosts, targets)
+    if isinstance(first, (tuple, list)):
+        if len(results) > 1 and any(len(result) != len(first) for result in results):
+            raise _differ(op, "number", [len(result) for result in results])
+        columns = zip(*results)
+        return rebuild(
+            first,
+            [pack_results(device, op, list(c), varying, tensors, hosts, targets) for c in columns],
+        )
+    if op.name in METADATA:
+        for layer in LAYERS.get() if op.name in ("shape", "size", "einsum_path") else ():
+            for tensor in tensors:
+                layer.read_shape(tensor)
+        return common(device, results) if type(first) in WEAK else first
+    redrawn = op.stateful and LAYERS.get()  # a trace can't follow a draw that is a Python number
+    if type(first) in WEAK and (varying or op.fresh or op.joint or redrawn):
+        # NumPy's bool, because Python's would make `~mask` an integer.
+        parts = [np.bool_(result) if type(result) is bool else result for result in results]
+        return new_tensor(device, parts, varying)
+    if varying and not isinstance(first, np.dtype):
+        raise varying_error(f"{op.bare_name}, which gives a {type(first).__name__},")
+    for layer in LAYERS.get():
+        for tensor in tensors:
+            layer.read(tensor, op.bare_name, first)
+    return first
+
+
+def _pack_arrays(
+    device: Components,
+    op: Op,
+    parts: list[Any],
+    varying: bool,
+    tensors: Sequence[ParallelTensor],
+    hosts: Sequence[Any],
+    targets: Sequence[Any],
+) -> ParallelTensor:
+    first = parts[0]
+    for target in targets:
+        if type(target) is ParallelTensor and target._parts[0] is first:
+            return target
+    for index in range(1, len(parts)):
+        if not hasattr(parts[index], "dtype"):
+            parts[index] = np.asarray(parts[index])[()]
+        if parts[index].ndim != first.ndim:
+            raise _differ(op, "their number of dimensions", [np.ndim(part) for part in parts])
+        if parts[index].dtype != first.dtype and dtype_label(parts[index]) != dtype_label(first):
+            raise _differ(op, "dtype", [getattr(part, "dtype", type(part)) for part in parts])
+    result = new_tensor(device, parts, varying)
+    if device.gpus and any(type(part) is GpuScalar for part in parts):
+        return freeze(result)
+    if op.fresh:
+        return result
+    if op.transparent:
+        result._memory = memory_of(tensors[0])
+        return result
+    for tensor in () if op.ours else tensors:  # as np.asarray does, NumPy gave its argument back
+        if tensor.replicated != varying and all(a is b for a, b in zip(tensor._parts, parts)):
+            return tensor
+    return link_views(result, tensors, hosts)
+
+
+def freeze(tensor: ParallelTensor) -> ParallelTensor:
+    """Make a tensor of 0-d GPU arrays immutable, as NumPy's scalars are."""
+    tensor._parts = [part.array if type(part) is GpuScalar else part for part in tensor._parts]
+    memory_of(tensor).frozen = True
+    return tensor
+
+
+def link_views(
+    result: ParallelTensor, tensors: Sequence[ParallelTensor], hosts: Sequence[Any]
+) -> ParallelTensor:
+    """A view of a tensor shares its `Memory`. A view of a host array is copied instead: the
+    components would otherwise all be the same memory."""
+    parts = result._parts
+    for index, part in enumerate(parts):
+        base = owner(part)
+        if hosts and any(base is owner(host) for host in hosts):
+            parts[index] = result._device.places[index].put(part, copy=True)
+        elif result._memory is None:
+            for tensor in tensors:
+                if base is owner(tensor._parts[index]):
+                    result._memory = memory_of(tensor)
+                    break
+    return result

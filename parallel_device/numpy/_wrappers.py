@@ -1,0 +1,128 @@
+"""Makes a module that has all the names of one of NumPy's, with its functions forwarded."""
+
+import functools
+import importlib
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parallel_device.core import ops
+from parallel_device.core.base_device import Components
+from parallel_device.core.context import CURRENT, SEAT, Args, Kwargs, setting
+from parallel_device.core.dispatch import apply
+from parallel_device.core.tensor import ParallelTensor, substitute, tensors_in
+from parallel_device.spmd.sharding import on_device
+
+DUNDERS = ("__version__", "__array_api_version__", "__array_namespace_info__")
+
+
+def _has_tensor(args: Args, kwargs: Kwargs) -> bool:
+    for arg in args:
+        if type(arg) is ParallelTensor:
+            return True
+    return bool(tensors_in((args, kwargs)))
+
+
+def call(op: ops.Op, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    """What `parallel_device.numpy` does for a call of NumPy's `function`."""
+    device = CURRENT.get()
+    if kwargs and isinstance(kwargs.get("device"), Components):
+        device = kwargs.pop("device")
+    if kwargs and type(kwargs.get("like")) is ParallelTensor:
+        device = kwargs.pop("like")._device
+    if _has_tensor(args, kwargs):
+        return apply(op, args, kwargs)
+    if device is None:
+        seat = SEAT.get()
+        if seat is None or not seat.gpus:
+            return function(*args, **kwargs)
+        return substitute(apply(op, args, kwargs, seat), _only_part)
+    if op.name in ops.MAKERS:
+        return apply(op, args, kwargs, device)
+    # Once, on the host: it may read a file, use up an iterator, or write into a host array.
+    with setting(CURRENT, None):
+        result = op.function(*args, **kwargs)
+    return to_device(device, result, op.written(args, kwargs))
+
+
+def _only_part(value: Any) -> Any:
+    return value._parts[0] if type(value) is ParallelTensor else value
+
+
+def to_device(device: Components, result: Any, keep: list[Any]) -> Any:
+    """The arrays in a result as replicated tensors, but for those to `keep`."""
+
+    def place(value: Any) -> Any:
+        plain = type(value) is np.ndarray or isinstance(value, np.number | np.bool_)
+        return on_device(device, value) if plain and not any(value is k for k in keep) else value
+
+    return result if isinstance(result, dict) else substitute(result, place)
+
+
+def forwarded(function: Callable[..., Any]) -> Callable[..., Any]:
+    op = ops.function_op(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return call(op, function, args, kwargs)
+
+    return wrapper
+
+
+class Ufunc:
+    """A ufunc that makes tensors inside a device."""
+
+    def __init__(self, ufunc: np.ufunc) -> None:
+        self._ufunc, self._op = ufunc, ops.function_op(ufunc)
+        self.__doc__ = ufunc.__doc__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return np.ufunc
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args and type(args[0]) is ParallelTensor:
+            return apply(self._op, args, kwargs)
+        return call(self._op, self._ufunc, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = getattr(self._ufunc, name)
+        if name not in ("reduce", "accumulate", "reduceat", "outer", "at"):
+            return attribute
+        op = ops.ufunc_method_op(self._ufunc, name)
+        return lambda *args, **kwargs: call(op, attribute, args, kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return self._ufunc is getattr(other, "_ufunc", other)
+
+    def __hash__(self) -> int:
+        return hash(self._ufunc)
+
+    def __repr__(self) -> str:
+        return repr(self._ufunc)
+
+    def __reduce__(self) -> Any:
+        return Ufunc, (self._ufunc,)
+
+
+def mirror(name: str, namespace: dict[str, Any]) -> None:
+    """Give the module with these globals the names of NumPy's module `name`, as they are used."""
+    original = importlib.import_module(name)
+
+    def find(attribute: str) -> Any:
+        if attribute.startswith("__") and attribute not in DUNDERS:
+            raise AttributeError(f"module {namespace['__name__']!r} has no attribute {attribute!r}")
+        value = getattr(original, attribute)
+        if isinstance(value, np.ufunc):
+            value = Ufunc(value)
+        elif isinstance(value, types.FunctionType | types.BuiltinFunctionType | type(np.sum)):
+            value = forwarded(value)
+            value.__module__, value.__qualname__ = namespace["__name__"], attribute
+        namespace[attribute] = value
+        return value
+
+    namespace["__getattr__"] = find
+    namespace["__all__"] = list(getattr(original, "__all__", ()))
+    namespace["__dir__"] = lambda: sorted(name for name in dir(original) if name[0] != "_")

@@ -1,0 +1,1 @@
+"""Per-device programming: collectives on tensors, shard and pack, run, random numbers."""

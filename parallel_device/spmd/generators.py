@@ -1,0 +1,172 @@
+"""Random numbers on a device. They are always drawn on the host, so a GPU gets the same ones."""
+
+import copy
+import secrets
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from collectives.arrays.devices import to_host
+from parallel_device.core.base_device import Components
+from parallel_device.core.context import Args, Kwargs
+from parallel_device.core.dispatch import apply
+from parallel_device.core.ops import Op, primitive
+from parallel_device.core.tensor import Each, ParallelTensor, tensors_in, varying_error
+from parallel_device.spmd.communication import share
+
+
+@cache
+def _draw_op(name: str) -> Op:
+    def draw(generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(generator, name)(*args, **kwargs)
+
+    writes = 1 if name == "shuffle" else None
+    return Op(name, draw, writes=writes, on_host=True, stateful=True, threaded_from=float("inf"))
+
+
+@primitive(opaque=True, stateful=True)
+def _make(factory: Callable[..., Any], seed: Any) -> Any:
+    return factory(copy.deepcopy(to_host(seed)))
+
+
+@primitive(opaque=True, stateful=True)
+def _child(generator: Any) -> Any:
+    return generator.spawn(1)[0]
+
+
+@primitive(opaque=True, stateful=True)
+def _own_stream(seed: Any, rank: int) -> Any:
+    root = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
+    return np.random.default_rng(
+        np.random.SeedSequence(root.entropy, spawn_key=(*root.spawn_key, rank))
+    )
+
+
+@primitive(joint=True, opaque=True)
+def _entropy(device: Components, rows: Sequence[Args]) -> list[int]:
+    first = share(device, "an unseeded generator", [secrets.randbits(128)] * len(rows))[0]
+    return [first] * len(rows)
+
+
+class Generator:
+    """A NumPy Generator (or RandomState) on each component, with that class's methods."""
+
+    def __init__(self, device: Components, streams: Each) -> None:
+        self._device, self._streams = device, streams
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._streams.values[0])  # so that isinstance(rng, np.random.Generator)
+
+    def component(self, index: int) -> Any:
+        """For `device.run`, whose calls may each draw another amount."""
+        self._streams.varying = True
+        return self._streams.values[index]
+
+    def spawn(self, n_children: int) -> list["Generator"]:
+        children = (apply(_child, (self._streams,), device=self._device) for _ in range(n_children))
+        return [Generator(self._device, child) for child in children]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        attribute = getattr(self._streams.values[0], name)
+        if callable(attribute):
+            return lambda *args, **kwargs: self._draw(name, args, kwargs)
+        if self._streams.varying:
+            raise varying_error(f"A generator's {name}")
+        return copy.deepcopy(attribute)
+
+    def _draw(self, name: str, args: Args, kwargs: Kwargs) -> Any:
+        op, streams = _draw_op(name), self._streams
+        written = op.written((streams, *args), kwargs)
+        if not any(type(target) is not ParallelTensor for target in written):
+            return apply(op, (streams, *args), kwargs, self._device)
+        if streams.varying:
+            raise varying_error(f"{name} of a host array or list, by a per-device generator,")
+        for other in streams.values[1:]:  # every component's copy must advance alike
+            op.function(other, *copy.deepcopy(args), **copy.deepcopy(kwargs))
+        return op.function(streams.values[0], *args, **kwargs)
+
+    def __deepcopy__(self, memo: Any) -> "Generator":
+        streams = Each(copy.deepcopy(self._streams.values), self._streams.varying)
+        return Generator(self._device, streams)
+
+    def __reduce__(self) -> Any:
+        if self._streams.varying:
+            raise varying_error("Pickling a generator (par.save can store it)")
+        return self._streams.values[0].__reduce__()
+
+    def __repr__(self) -> str:
+        state = "a stream for each device" if self._streams.varying else "one stream"
+        return f"<{type(self._streams.values[0]).__name__} with {state}>"
+
+
+def shared(device: Components, factory: Callable[..., Any], seed: Any) -> Generator:
+    """NumPy's own stream for this seed, on every device."""
+    if type(seed) is Generator:
+        return seed
+    if seed is None:
+        seed = apply(_entropy, (), device=device)
+        factory = factory if factory is np.random.default_rng else _legacy
+    return Generator(device, apply(_make, (factory, seed), device=device))
+
+
+def _legacy(entropy: int) -> Any:
+    return np.random.RandomState(np.random.MT19937(entropy))
+
+
+def independent(device: Components, seed: Any) -> Generator:
+    """Device i gets child i of the seed, as `SeedSequence(seed).spawn` numbers them."""
+    seed = apply(_entropy, (), device=device) if seed is None else seed
+    seed = seed.tolist() if type(seed) is ParallelTensor else seed
+    ranks = Each(list(device.local_ids), varying=True)
+    return Generator(device, apply(_own_stream, (seed, ranks), device=device))
+
+
+class GlobalStream:
+    """What np.random's global functions draw from on a device.
+
+    In one process that is NumPy's own global stream. Processes instead each keep a copy of the
+    first one's, taken when the device is made.
+    """
+
+    alive: "weakref.WeakSet[GlobalStream]" = weakref.WeakSet()
+
+    def __init__(self, state: Any) -> None:
+        self._private: Any = None
+        self._split: Each | None = None  # once a varying argument has made the devices differ
+        if state is not None:
+            self._private = np.random.RandomState()
+            self._private.set_state(tuple(state))
+        self.alive.add(self)
+
+    @staticmethod
+    def host_state() -> list[Any]:
+        name, keys, *rest = np.random.get_state()
+        return [name, np.asarray(keys).tolist(), *rest]
+
+    def follow_host(self) -> None:
+        """The program has just seeded NumPy's global stream."""
+        self._split = None
+        if self._private is not None:
+            self._private.set_state(np.random.get_state())
+
+    def source(self) -> Any:
+        return self._private or np.random.mtrand._rand
+
+    def draw(self, device: Components, name: str, args: Args, kwargs: Kwargs) -> Any:
+        source, tensors = self.source(), tensors_in((args, kwargs))
+        if self._split is None and not all(tensor.replicated for tensor in tensors):
+            self._split = Each([copy.deepcopy(source) for _ in range(device.count)], True)
+        streams = self._split or apply(_copies, (source,), device=device)
+        return Generator(device, streams)._draw(name, args, kwargs)
+
+
+@primitive(joint=True, opaque=True)
+def _copies(device: Components, rows: Sequence[Args]) -> list[Any]:
+    """The stream itself for the first component, and a copy for each of the others."""
+    return [copy.deepcopy(source) if index else source for index, (source,) in enumerate(rows)]

@@ -1,0 +1,123 @@
+"""`par.send` and `par.recv`."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from collectives.arrays import dtypes
+from collectives.arrays.devices import HOST, to_host
+from parallel_device.core import pytree as nests
+from parallel_device.core import pytree_json as outlines
+from parallel_device.core.base_device import Components
+from parallel_device.core.context import Args
+from parallel_device.core.dispatch import apply
+from parallel_device.core.ops import primitive
+from parallel_device.core.tensor import VaryingError
+from parallel_device.spmd.bucketing import as_operand
+from parallel_device.spmd.communication import device_for, plain_values
+
+# A nest travels as its outline and then its leaves. The outline is announced by an array of this
+# shape, which has no elements.
+NEST_FOLLOWS = (0, 7, 0, 7, 0, 7, 0, 7)
+
+
+def _one(value: Any, name: str) -> Any:
+    value = to_host(value)
+    if np.size(value) != 1:
+        raise ValueError(f"{name} must be one value for each device, not shape {np.shape(value)}.")
+    return np.asarray(value).item()
+
+
+@primitive(joint=True, exports=True)
+def send_rows(device: Components, rows: Sequence[Args]) -> list[None]:
+    """All components' arguments are checked before any of them sends."""
+    parcels = []
+    for rank, (leaves, outline, dest, tag, where) in zip(device.local_ids, rows):
+        if _one(where, "where"):
+            arrays = [dtypes.as_array(leaf) for leaf in leaves]
+            if outline:
+                arrays[:0] = [np.empty(NEST_FOLLOWS), np.frombuffer(outline.encode(), np.uint8)]
+            address = device.messages.check(_one(dest, "dest"), "dest", _one(tag, "tag"))
+            parcels += [(rank, array, *address) for array in arrays]
+    for parcel in parcels:
+        device.messages.send(*parcel)
+    return [None] * len(rows)
+
+
+def send(x: Any, dest: Any, tag: int = 0, *, where: Any = True) -> None:
+    """Each device where `where` holds sends its `x` to its `dest`, without waiting."""
+    device, _ = device_for("send", (x, dest, where))
+    leaves: list[Any] = []
+
+    def number(leaf: Any, path: str) -> int | None:
+        if leaf is None and path:
+            return None
+        leaves.append(leaf)
+        return len(leaves) - 1
+
+    outline = outlines.outline(x, number, arrays=True)
+    text = "" if outline["type"] == "leaf" else json.dumps(outline)
+    apply(send_rows, (leaves, text, dest, tag, where), device=device)
+
+
+def _receive(device: Components, index: int, source: int, tag: int) -> Any:
+    rank, place = device.local_ids[index], device.places[index]
+    first = device.messages.recv(rank, source, tag, place=place)
+    if first.shape != NEST_FOLLOWS:
+        return first
+    outline = json.loads(device.messages.recv(rank, source, tag, place=HOST).tobytes())
+    return outlines.restore(
+        outline,
+        lambda n: None if n is None else device.messages.recv(rank, source, tag, place=place),
+    )
+
+
+@primitive(joint=True, fresh=True, keeps_shapes=False, varying=lambda *_: True)
+def recv_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]:
+    """Each row is (default leaves, source, tag, where, structures). The structure of what was
+    received is added to `structures`."""
+    addresses = [
+        device.messages.check(_one(source, "source"), "source", _one(tag, "tag"))
+        if _one(where, "where")
+        else None
+        for _, source, tag, where, _ in rows
+    ]
+    results, structures = [], rows[0][4].found
+    for index, (address, row) in enumerate(zip(addresses, rows)):
+        place = device.places[index]
+        if address is None:
+            results.append([place.put(as_operand(leaf, place), copy=True) for leaf in row[0]])
+            continue
+        leaves, structure = nests.flatten(_receive(device, index, *address))
+        if structures and structure.paths != structures[0].paths:
+            raise VaryingError(
+                f"recv got a nest with {list(structure.paths)} on device "
+                f"{device.local_ids[index]}, where {list(structures[0].paths)} was expected."
+            )
+        structures[:] = structures or [structure]
+        results.append(leaves)
+    return results
+
+
+class _Structures:
+    """Carries a result that is no tensor out of the op: a list would be taken for arguments."""
+
+    def __init__(self, found: list[nests.Structure]) -> None:
+        self.found = found
+
+
+def recv(source: Any, tag: int = 0, *, where: Any = True, default: Any = None) -> Any:
+    """What `source` has sent to each device; `default` on those where `where` doesn't hold."""
+    if where is not True and default is None:
+        raise ValueError(
+            "recv with `where` needs a `default`, for the devices that receive nothing."
+        )
+    device, plain = device_for("recv", (source, where, default))
+    defaults, structure = nests.flatten(default)
+    structures = _Structures([] if where is True else [structure])
+    arguments = ([] if where is True else defaults, source, tag, where, structures)
+    leaves = apply(recv_rows, arguments, device=device)
+    result = structures.found[0].build(leaves)
+    return plain_values(result) if plain else result

@@ -1,0 +1,239 @@
+"""Putting host values on a device, and taking tensors off it."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from collectives import MismatchError
+from collectives.arrays.devices import Place, may_overlap, on_gpu, place_of
+from collectives.core.call import axis_in, bad_call
+from collectives.core.plan import along, split_bounds
+from collectives.errors import name_ranks, user_line
+from parallel_device.core import pytree as nests
+from parallel_device.core.base_device import Components
+from parallel_device.core.context import LAYERS, Args
+from parallel_device.core.dispatch import apply, device_of
+from parallel_device.core.host_transfer import escape, lend, run_deferred_checks
+from parallel_device.core.ops import primitive
+from parallel_device.core.results import dtype_label
+from parallel_device.core.tensor import Each, ParallelTensor, new_tensor, tensors_in, varying_error
+from parallel_device.spmd.communication import MOVE, move, on_leaves, share
+
+SAMPLES = 32
+DLPACK_CUDA = 2
+
+
+@primitive(fresh=True)
+def placed(x: Any) -> Any:
+    """A component's own copy of a host value. A GPU's arguments are moved before this runs."""
+    return x.copy(order="K") if hasattr(x, "flags") else x
+
+
+def on_device(device: Components, value: Any) -> ParallelTensor:
+    """A host array as a replicated tensor, without communicating."""
+    if type(value) is ParallelTensor:
+        return value
+    if not nests.is_array(value) or device.gpus and isinstance(value, np.generic):
+        value = np.asarray(value)
+    return apply(placed, (value,), device=device)
+
+
+def as_array(value: Any) -> Any:
+    """An array that shares the memory of a DLPack or buffer object, and keeps it alive."""
+    if isinstance(value, np.ndarray) or on_gpu(value):
+        return value
+    if hasattr(value, "__dlpack__"):
+        if value.__dlpack_device__()[0] != DLPACK_CUDA:
+            return np.from_dlpack(value)
+        import cupy
+
+        return cupy.from_dlpack(value)
+    return np.asarray(memoryview(value) if isinstance(value, bytes) else value)
+
+
+def pack_leaf(device: Components, values: Sequence[Any], copy: bool, path: str) -> ParallelTensor:
+    if tensors_in(values):
+        raise TypeError(
+            f"pack takes plain arrays, one for each component, but the value{path} is a parallel "
+            "tensor already. Use it as it is, or take its components with device.unpack."
+        )
+    arrays = [as_array(value) for value in values]
+    for what, facts in (
+        ("dtype", [dtype_label(array) for array in arrays]),
+        ("number of dimensions", [array.ndim for array in arrays]),
+    ):
+        if len(set(facts)) > 1:
+            kind = TypeError if what == "dtype" else ValueError
+            listing = ", ".join(
+                f"device {i} has {fact}" for i, fact in zip(device.local_ids, facts)
+            )
+            raise kind(f"The components{path} need one {what}, but {listing}. Convert them first.")
+    if len({array.dtype for array in arrays}) > 1 and (copy or arrays[0].dtype.kind in "SU"):
+        dtype = np.result_type(*(array.dtype for array in arrays))
+        arrays = [array if on_gpu(array) else array.astype(dtype) for array in arrays]
+    parts = [place.put(array, copy) for array, place in zip(arrays, device.places)]
+    tensor = new_tensor(device, parts, True)
+    # A trace keeps this tensor, so each replay must start from a copy of it.
+    return apply(placed, (tensor,)) if copy and LAYERS.get() else tensor
+
+
+def shares_memory(a: Any, b: Any) -> bool:
+    return may_overlap(a, b) and (on_gpu(a) or bool(np.shares_memory(a, b)))
+
+
+def pack(device: Components, values: Any, copy: bool) -> Any:
+    if type(values) is ParallelTensor:
+        values = [values] * device.count
+    if isinstance(values, dict | str) or not hasattr(values, "__iter__"):
+        raise TypeError(f"pack takes a list with a value for each component, not {values!r}.")
+    values = list(values)
+    if len(values) != device.count:
+        raise ValueError(
+            f"pack needs {device.count} value{'s' * (device.count > 1)}, one for each local "
+            f"component, but got {len(values)}. To split one array, use device.shard."
+        )
+    first, structure = nests.flatten(values[0])
+    rows = [first, *(nests.flatten_like(structure, value, "The values") for value in values[1:])]
+    tensors = [
+        pack_leaf(device, column, copy, path and f" at {path}")
+        for column, path in zip(zip(*rows), structure.paths)
+    ]
+    parts = [] if copy else [part for tensor in tensors for part in tensor._parts]
+    if any(shares_memory(a, b) for index, a in enumerate(parts) for b in parts[:index]):
+        raise ValueError(
+            "With copy=False the values must not overlap in memory, or a write to one component "
+            "would change another. Leave copy at True."
+        )
+    return structure.build(tensors)
+
+
+def component(leaf: Any, index: int, place: Place) -> Any:
+    """What a component's own code gets for a leaf. Only a varying tensor can be written."""
+    if type(leaf) is ParallelTensor:
+        # A per-device view of a replicated tensor is still that tensor's memory.
+        shared = leaf._memory is not None and leaf._memory.replica and not leaf._memory.varying
+        return lend(leaf._parts[index], not leaf.replicated and not shared)
+    if isinstance(leaf, np.ndarray) or on_gpu(leaf):
+        return lend(leaf, False) if place.holds(leaf) else place.put(leaf)
+    return leaf
+
+
+def unpack(device: Components, nest: Any) -> list[Any]:
+    leaves, structure = nests.flatten(nest)
+    device_of(leaves, device)
+    for tensor in tensors_in(leaves):
+        escape(tensor, "device.unpack")
+    run_deferred_checks()
+    return [
+        structure.build([component(leaf, index, place) for leaf in leaves])
+        for index, place in enumerate(device.places)
+    ]
+
+
+@primitive(fresh=True, raw=True)
+def own_piece(x: Any, axis: int, count: int, rank: int, place: Place) -> Any:
+    with place_of(x).scope():
+        return place.put(x[along(axis, *split_bounds(x.shape[axis], count, rank))], copy=True)
+
+
+class Fingerprint:
+    """What the processes compare of an array that each of them splits."""
+
+    def __init__(self, x: Any) -> None:
+        self.dtype, self.shape = x.dtype, x.shape
+        self.sample: list[Any] = []  # from all over the array: floats as such, others hashed
+        if x.size and not on_gpu(x):
+            picks = x.flat[np.linspace(0, x.size - 1, min(x.size, SAMPLES)).astype(np.intp)]
+            digest = hashlib.blake2b(repr(picks.tolist()).encode(), digest_size=8).hexdigest()
+            self.sample = picks.astype(np.float64).tolist() if x.dtype.kind == "f" else [digest]
+
+    def alike(self, a: list[Any], b: list[Any]) -> bool:
+        if self.dtype.kind != "f" or not a or not b:
+            return a == b or not a or not b
+        rounding = 64 * float(np.finfo(self.dtype).eps) if self.dtype.itemsize > 2 else 0.002
+        return bool(np.allclose(a, b, rtol=rounding, atol=0, equal_nan=True))
+
+
+@primitive(joint=True)
+def _require_same_data(device: Components, rows: Sequence[Args]) -> list[None]:
+    leaves, paths, axis = rows[0]
+    prints = [x if type(x) is Fingerprint else Fingerprint(x) for x in leaves]
+    note = "; ".join(
+        f"x{path} {x.dtype.name} {x.shape} on axis {axis % len(x.shape)}"
+        for x, path in zip(prints, paths)
+    )
+    own = [[x.sample for x in prints], user_line()]
+    everyone = share(device, "shard", [own] + [None] * (len(rows) - 1), note)
+    samples = {rank: theirs for rank, theirs in enumerate(everyone) if theirs}
+    for leaf, (x, path) in enumerate(zip(prints, paths)):
+        first = samples[0][0][leaf]
+        if others := [rank for rank, s in samples.items() if not x.alike(first, s[0][leaf])]:
+            raise MismatchError(
+                f"shard: x{path} has other values on {name_ranks(others)} (at "
+                f"{samples[others[0]][1]}) than on rank 0 (at {samples[0][1]}). Every process must "
+                "pass the same whole array: seed what is random, or use device.pack for data that "
+                "is local."
+            )
+    return [None] * len(rows)
+
+
+def split(device: Components, nest: Any, axis: int) -> tuple[Any, Args]:
+    """The local pieces of a nest, and the arguments for `confirm_split`. No communication."""
+    leaves, structure = nests.flatten(nest)
+    arrays = [x if type(x) is ParallelTensor else as_array(x) for x in leaves]
+    ranks, places = Each(list(device.local_ids), varying=True), Each(device.places)
+    pieces = []
+    for x in arrays:
+        if type(x) is ParallelTensor and not x.replicated:
+            raise varying_error("shard, which splits one whole array,")
+        if x.dtype.hasobject:
+            raise TypeError("an array of Python objects can't be split. Convert it to numbers.")
+        arguments = (x, axis_in(axis, x.ndim, "axis"), device.size, ranks, places)
+        pieces.append(apply(own_piece, arguments, device=device))
+    if device.team.group.size > 1:  # now, in case the caller then reuses its arrays
+        arrays = [x if type(x) is ParallelTensor else Fingerprint(x) for x in arrays]
+    return structure.build(pieces), (arrays, structure.paths, axis)
+
+
+def confirm_split(device: Components, evidence: Args) -> None:
+    if device.team.group.size > 1:
+        apply(_require_same_data, evidence, device=device)
+
+
+def shard(device: Components, nest: Any, axis: int) -> Any:
+    try:
+        pieces, evidence = split(device, nest, axis)
+    except (TypeError, ValueError) as error:
+        return device.execute([bad_call("shard", error)] * device.count)
+    confirm_split(device, evidence)
+    return pieces
+
+
+def replicate(device: Components, nest: Any) -> Any:
+    def act(device: Components, leaf: Any, note: str) -> Any:
+        leaf = leaf if type(leaf) is ParallelTensor else as_array(leaf)
+        return move(device, leaf, "broadcast", name="replicate", note=note, root=0)
+
+    return on_leaves("replicate", nest, act, device)
+
+
+def unshard(device: Components, nest: Any, axis: int) -> Any:
+    def act(device: Components, leaf: Any, note: str) -> Any:
+        settings = {"name": "unshard", "note": note, "axis": axis, "on_host": True}
+        if type(leaf) is ParallelTensor:
+            device_of([leaf], device)
+            escape(leaf, "device.unshard")
+        run_deferred_checks()
+        parts = leaf._parts if type(leaf) is ParallelTensor else [leaf] * device.count
+        if device.team.group.size == 1:  # one copy is enough
+            kind, settings["root"] = "gather", 0
+        else:
+            kind = "all_gather"
+        whole = MOVE.function(device, [(part, kind, settings) for part in parts])[0]
+        for layer in LAYERS.get() if type(leaf) is ParallelTensor else ():
+            layer.read(leaf, "device.unshard", whole)
+        return whole
+
+    return on_leaves("unshard", nest, act, device)
