@@ -8,11 +8,11 @@ from collectives import profile, settings
 from collectives.arrays.devices import Array
 from collectives.core.asynchronous import Background, Pending
 from collectives.core.call import bad_call, integer, make_call
-from collectives.core.executor import Team
+from collectives.core.executor import Executor
 from collectives.core.point_to_point import NOBODY, Messages
-from collectives.progress.group import Group
+from collectives.progress.group import ProcessGroup
 from collectives.progress.watchdog import Wait
-from collectives.transports.base import Gate
+from collectives.transports.base import CallLock
 
 
 class Communicator:
@@ -22,13 +22,13 @@ class Communicator:
     Results are NumPy's. Inputs are never changed unless given as `out`, and no result aliases one.
     """
 
-    def __init__(self, group: Group, on_close: Callable[[], None] | None = None) -> None:
-        self._group, self._team = group, Team(group)
-        self._fast = group.gate if profile.timeline is None else Gate()
+    def __init__(self, group: ProcessGroup, on_close: Callable[[], None] | None = None) -> None:
+        self._group, self._team = group, Executor(group)
+        self._fast = group.gate if profile.timeline is None else CallLock()
         self._transfer = Messages(self._team).transfer
         self._background = Background(self._team)
         self._on_close = on_close
-        weakref.finalize(self, group.office.orphans.append, group).atexit = False
+        weakref.finalize(self, group.engine.orphans.append, group).atexit = False
 
     @property
     def rank(self) -> int:
@@ -154,7 +154,7 @@ class Communicator:
         """Finish any async calls, and free the communicator. It doesn't wait for other ranks."""
         group = self._group
         if group.gate.open:
-            group.office.wait(Wait("parked", lambda: not group.gate.busy, polled=True))
+            group.engine.wait(Wait("parked", lambda: not group.gate.busy, polled=True))
         group.close()
         self._fast = group.gate
         if self._on_close:
@@ -166,22 +166,22 @@ class Communicator:
 
 def split_group(
     comm: Communicator, name: str, color: Any, key: Any, timeout: float | None = None
-) -> Group | None:
+) -> ProcessGroup | None:
     """The new group of the ranks of `comm` that pass this color. Collective."""
     group = comm._group
     try:
         choice = [None if color is None else integer(color, "color"), integer(key, "key")]
     except TypeError as error:
         comm._team.execute([bad_call(name, error)])
-    group.office.pump()  # frees the groups that were dropped without being closed
+    group.engine.poll()  # frees the groups that were dropped without being closed
     usual, timeout = group.timeout, timeout or group.timeout
     group.timeout = timeout
     try:
-        wishes = comm._general(None, "share", [*choice, group.office.new_context()], name=name)
+        wishes = comm._general(None, "share", [*choice, group.engine.new_context()], name=name)
     finally:
         group.timeout = usual
     if color is None:
         return None
     ranks = sorted((k, rank) for rank, (c, k, _) in enumerate(wishes) if c == choice[0])
     addresses = [group.addresses[rank] for _, rank in ranks]
-    return Group(group.office, group.fabric, wishes[ranks[0][1]][2], addresses, timeout)
+    return ProcessGroup(group.engine, group.fabric, wishes[ranks[0][1]][2], addresses, timeout)

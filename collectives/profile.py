@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from collectives import settings
 from collectives.errors import user_line
-from collectives.runtime import launchers as launcher
+from collectives.runtime import launchers
 
 if TYPE_CHECKING:
     from collectives.core.call import Call
-    from collectives.progress.group import Group
+    from collectives.progress.group import ProcessGroup
 
 MOST_EVENTS = 1_000_000  # for each process; about 200 MB of JSON
 
@@ -26,7 +26,7 @@ _dropped = 0
 def start() -> None:
     global timeline, _path, _process
     if timeline is None and (path := settings.profile()):
-        found = launcher.detect()
+        found = launchers.detect()
         timeline, _path, _process = [], path, found.rank if found else 0
 
 
@@ -48,7 +48,7 @@ def record(name: str, category: str, rank: int, began: int, ended: int = 0, **de
 
 
 def record_collective(
-    group: "Group", calls: Sequence["Call"], results: Sequence[Any], began: int, met: int
+    group: "ProcessGroup", calls: Sequence["Call"], results: Sequence[Any], began: int, met: int
 ) -> None:
     ended = time.time_ns()
     for rank, call, result in zip(group.ranks[group.rank], calls, results):
@@ -56,7 +56,7 @@ def record_collective(
         size = getattr(result if call.x is None else call.x, "nbytes", 0)
         details = {"bytes": size, "call": f"{group.context}:{group.gate.calls}", "line": line}
         times = {"wait_us": (met - began) / 1000, "transfer_us": (ended - met) / 1000}
-        details["member"] = group.office.address
+        details["member"] = group.engine.address
         record(call.header.name, "collective", rank, began, ended, **details, **times)
         record("wait", "wait", rank, began, met, line=line)
         record("transfer", "transfer", rank, met, ended, line=line)

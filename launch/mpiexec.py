@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from collectives.runtime import launchers as launcher
+from collectives.runtime import launchers
 from launch.cli import UsageError
 
 HOST_FLAGS = re.compile(r"--?(hosts?|hostfile|machinefile|f|H|launcher)(=.*)?")
@@ -32,7 +32,7 @@ class Library(NamedTuple):
 def library() -> Library:
     """mpi4py's MPI library. MPI is not started."""
     try:
-        vendor, version = launcher.load_mpi().get_vendor()
+        vendor, version = launchers.load_mpi().get_vendor()
     except RuntimeError as error:
         raise UsageError(str(error)) from None
     maps = Path("/proc/self/maps")

@@ -10,8 +10,7 @@ import sys
 import traceback
 
 from collectives.errors import LIBRARIES
-from collectives.runtime import launchers as launcher
-from collectives.runtime import shutdown as ending
+from collectives.runtime import launchers, shutdown
 
 LIBRARIES.add("launch")
 
@@ -23,7 +22,7 @@ def encode(program: list[str]) -> str:
 
 def _redirect(folder: str) -> None:
     """Write into this rank's own pipes. On another host they don't exist; output stays as it is."""
-    found = launcher.detect()
+    found = launchers.detect()
     for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
         path = os.path.join(folder, f"{found.rank if found else 0}.{descriptor}")
         if folder and os.path.exists(path):
@@ -52,7 +51,7 @@ def run_program(folder: str, encoded: str) -> None:
     except SystemExit as stop:
         last = traceback.extract_tb(stop.__traceback__)[-1]
         status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
-        ending.note_exit(status, f"{last.filename}:{last.lineno}")
+        shutdown.note_exit(status, f"{last.filename}:{last.lineno}")
         raise
 
 

@@ -9,33 +9,34 @@ from typing import Any, Self
 
 import collectives
 from collectives import settings
-from collectives.arrays.devices import HOST, Place, gpu_count, open_gpu
+from collectives.arrays.devices import CPU, Device, gpu_count, open_gpu
 from collectives.communicator import split_group
 from collectives.core.call import make_call
-from collectives.core.executor import Team
-from collectives.runtime import launchers as launcher
-from parallel_device.core.base_device import Components
-from parallel_device.core.context import CURRENT, SEAT
-from parallel_device.spmd import generators
+from collectives.core.executor import Executor
+from collectives.runtime import launchers
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.context import CURRENT, LOCAL_VIEW
+from parallel_device.spmd import generators, sharding
 from parallel_device.spmd import run as running
-from parallel_device.spmd import sharding as placing
 from parallel_device.storage import loading, prefetch, reading
 
 MOST_COMPONENTS = 1024
 
-_OUTER: ContextVar[tuple[Components | None, ...]] = ContextVar("enclosing devices", default=())
+_OUTER: ContextVar[tuple[BaseParallelDevice | None, ...]] = ContextVar(
+    "enclosing devices", default=()
+)
 
 
 def _default_components() -> int | list[str]:
     if (chosen := settings.components()) is not None:
         return chosen
-    gpus, found = gpu_count(), launcher.detect()
+    gpus, found = gpu_count(), launchers.detect()
     if not gpus:
         return 1
     return [f"cuda:{found.local_rank % gpus}"] if found else [f"cuda:{i}" for i in range(gpus)]
 
 
-def _places(components: Any) -> list[Place]:
+def _places(components: Any) -> list[Device]:
     if isinstance(components, str):
         components = components.split(",")
     if isinstance(components, bool) or not isinstance(components, numbers.Integral | Iterable):
@@ -47,17 +48,17 @@ def _places(components: Any) -> list[Place]:
     names = [] if count is not None else list(components)  # type: ignore[arg-type]
     if not 1 <= (count := len(names) if count is None else count) <= MOST_COMPONENTS:
         raise ValueError(f"A process takes 1 to {MOST_COMPONENTS} components, not {count}.")
-    return [_place(name) for name in names] or [HOST] * count
+    return [_place(name) for name in names] or [CPU] * count
 
 
-def _place(name: Any) -> Place:
+def _place(name: Any) -> Device:
     match = isinstance(name, str) and re.fullmatch(r"(cpu|cuda)(?::(\d+))?", name.strip().lower())
     if not match:
         raise ValueError(f'Unknown device name {name!r}. Use "cpu", or "cuda:0" for a GPU.')
-    return HOST if match[1] == "cpu" else open_gpu(int(match[2] or 0))
+    return CPU if match[1] == "cpu" else open_gpu(int(match[2] or 0))
 
 
-class ParallelDevice(Components):
+class ParallelDevice(BaseParallelDevice):
     """Runs each op on every component: this process's CPUs or GPUs, in every process of `comm`.
 
     `components` is a count of CPU devices or a list of names; by default the setting, or one per
@@ -74,7 +75,7 @@ class ParallelDevice(Components):
         timeout: float | None = None,
     ) -> None:
         settings.validate()
-        places = _places(_default_components() if components is None else components)
+        local_devices = _places(_default_components() if components is None else components)
         seconds = None if timeout is None else settings.seconds(timeout)
         comm = collectives.world() if comm is None else comm
         if not isinstance(comm, collectives.Communicator):
@@ -85,16 +86,17 @@ class ParallelDevice(Components):
         group = split_group(comm, "ParallelDevice()", 0, 0, seconds)
         assert group is not None
         state = generators.GlobalStream.host_state() if comm.size > 1 and not comm.rank else None
-        hello = make_call("share", 0, 1, [len(places), state], name="ParallelDevice()")
-        counts, states = zip(*Team(group).execute([hello])[0])
-        team = Team(group, counts)
-        super().__init__(team, places, team.ranks)
+        hello = make_call("share", 0, 1, [len(local_devices), state], name="ParallelDevice()")
+        counts, states = zip(*Executor(group).execute([hello])[0])
+        team = Executor(group, counts)
+        super().__init__(team, local_devices, team.ranks)
         self.streams = generators.GlobalStream(states[0])
         self.process_index, self.process_count = group.rank, group.size
         self.components = tuple(
-            f"cuda:{place.index}" if place.gpu else f"cpu:{i}" for i, place in enumerate(places)
+            f"cuda:{local.index}" if local.gpu else f"cpu:{i}"
+            for i, local in enumerate(local_devices)
         )
-        weakref.finalize(self, group.office.orphans.append, group).atexit = False
+        weakref.finalize(self, group.engine.orphans.append, group).atexit = False
         weakref.finalize(self, self.workers.stop).atexit = False
 
     def __repr__(self) -> str:
@@ -129,7 +131,7 @@ class ParallelDevice(Components):
 
     def _in_lockstep(self) -> Self:
         self._require_open()
-        if (seat := SEAT.get()) is not None and seat.team is self.team:
+        if (local_view := LOCAL_VIEW.get()) is not None and local_view.team is self.team:
             raise RuntimeError(
                 "The device's own methods act on all components, and can't be called inside "
                 "device.run. There, use par.all_gather, par.broadcast and the other collectives."
@@ -141,23 +143,23 @@ class ParallelDevice(Components):
 
         With `copy=False` it uses the values' own memory, which must not overlap.
         """
-        return placing.pack(self._in_lockstep(), values, copy)
+        return sharding.pack(self._in_lockstep(), values, copy)
 
     def unpack(self, t: Any) -> list[Any]:
         """The local components, not copied. Those of a replicated tensor are read-only."""
-        return placing.unpack(self, t)
+        return sharding.unpack(self, t)
 
     def replicate(self, x: Any) -> Any:
         """A copy of device 0's value on every device. Collective."""
-        return placing.replicate(self._in_lockstep(), x)
+        return sharding.replicate(self._in_lockstep(), x)
 
     def shard(self, x: Any, axis: int = 0) -> Any:
         """Copies of `np.array_split`'s pieces. Every process passes the same whole `x`."""
-        return placing.shard(self._in_lockstep(), x, axis)
+        return sharding.shard(self._in_lockstep(), x, axis)
 
     def unshard(self, t: Any, axis: int = 0) -> Any:
         """All devices' components joined into one host array; 0-d ones stack. Collective."""
-        return placing.unshard(self._in_lockstep(), t, axis)
+        return sharding.unshard(self._in_lockstep(), t, axis)
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `fn` for each component, concurrently, with plain arrays. Collective.

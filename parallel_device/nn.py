@@ -42,7 +42,7 @@ def _floating(x: Any) -> Any:
     return x.astype(np.float64) if x.dtype.kind in "biu" else x
 
 
-@primitive(fresh=True, simple=True)
+@primitive(no_alias=True, simple=True)
 def _relu(x: Any) -> Any:
     return np.maximum(x, 0)
 
@@ -66,19 +66,19 @@ def _exponentials(x: Any, axis: Any) -> tuple[Any, Any, Any]:
     return top, powers, powers.sum(axis, keepdims=True)
 
 
-@primitive(fresh=True)
+@primitive(no_alias=True)
 def _softmax(x: Any, axis: Any) -> Any:
     _, powers, total = _exponentials(x, axis)
     return powers / (total + (total == 0))
 
 
-@primitive(fresh=True)
+@primitive(no_alias=True)
 def _log_softmax(x: Any, axis: Any) -> Any:
     top, _, total = _exponentials(x, axis)
     return x - top - module_of(x).log(total + (total == 0))
 
 
-@primitive(fresh=True)
+@primitive(no_alias=True)
 def _logsumexp(x: Any, axis: Any, keepdims: bool) -> Any:
     top, _, total = _exponentials(x, axis)
     with np.errstate(divide="ignore"):
@@ -138,7 +138,7 @@ def _checked(ids: Any, count: int, what: str) -> Any:
     return ids
 
 
-@primitive(fresh=True)
+@primitive(no_alias=True)
 def _cross_entropy(logits: Any, labels: Any) -> tuple[Any, Any]:
     """The losses, and their slopes by the logits: the probabilities, less 1 at each label."""
     if not logits.ndim or labels.shape != logits.shape[:-1]:
@@ -167,7 +167,7 @@ def _cross_entropy(logits: Any, labels: Any) -> tuple[Any, Any]:
     return losses.reshape(labels.shape)[()], columns.T.reshape(logits.shape)
 
 
-@primitive(fresh=True)
+@primitive(no_alias=True)
 def _one_hot(labels: Any, like: Any) -> Any:
     xp = module_of(like)
     return (labels[..., None] == xp.arange(like.shape[-1])).astype(like.dtype)
@@ -198,7 +198,7 @@ def cross_entropy(logits: Any, labels: Any) -> Any:
 
 
 # On the host for a GPU too: its atomic additions come in another order on every run.
-@primitive(fresh=True, on_host=True)
+@primitive(no_alias=True, on_host=True)
 def _segments(data: Any, ids: Any, count: Any, ufunc: np.ufunc) -> Any:
     if (count := operator.index(count)) < 0 or not ids.ndim or ids.shape != data.shape[: ids.ndim]:
         raise ValueError(

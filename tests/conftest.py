@@ -18,7 +18,7 @@ from hypothesis import HealthCheck, settings
 import collectives
 import parallel_device as par
 from collectives.arrays import devices as places
-from collectives.runtime import launchers as launcher
+from collectives.runtime import launchers
 
 settings.register_profile(
     "seeded",
@@ -66,7 +66,7 @@ class Ranks:
         self.count, self.gpu = count, gpu
 
     def place(self, comm):
-        return places.open_gpu(comm.rank % GPUS) if self.gpu else places.HOST
+        return places.open_gpu(comm.rank % GPUS) if self.gpu else places.CPU
 
     def __call__(self, fn):
         def on_place(comm):
@@ -119,7 +119,7 @@ def deadline(request):
 
 def pytest_runtest_logreport(report):
     """A test that fails on one rank ends the job: the others would go on out of step."""
-    mpi = launcher.running_mpi()
+    mpi = launchers.running_mpi()
     if report.failed and mpi and mpi.COMM_WORLD.size > 1:
         text = f"\n{report.longreprtext}\n{report.nodeid} failed on rank {mpi.COMM_WORLD.rank}\n"
         os.write(2, text.encode())

@@ -12,7 +12,7 @@ Array = Any  # a NumPy or CuPy array
 _NO_SCOPE = nullcontext()
 
 
-class Place:
+class Device:
     """The host's memory."""
 
     gpu = False
@@ -23,7 +23,7 @@ class Place:
         """Makes this place current for the calling thread."""
         return _NO_SCOPE
 
-    def pinned(self) -> "Place":
+    def pinned(self) -> "Device":
         """This place with the calling thread's current stream, for another thread to work on."""
         return self
 
@@ -43,7 +43,7 @@ class Place:
         """Wait for the work queued here."""
 
 
-class Gpu(Place):
+class Gpu(Device):
     """One GPU. Work goes on `stream`, or else on the calling thread's current stream."""
 
     gpu = True
@@ -68,7 +68,7 @@ class Gpu(Place):
     def stream(self) -> Any:
         return self._stream or self.xp.cuda.get_current_stream(self.index)
 
-    def pinned(self) -> Place:
+    def pinned(self) -> Device:
         return Gpu(self.index, self.stream())
 
     def holds(self, x: Any) -> bool:
@@ -94,17 +94,17 @@ class Gpu(Place):
         self.stream().synchronize()
 
 
-HOST = Place()
+CPU = Device()
 
 # Called with a GPU's index before the host blocks on it. NCCL's entry waits with a deadline.
 BEFORE_HOST_WAITS: list[Any] = []
 
 
-def entered(places: Iterable[Place]) -> ExitStack:
+def entered(places: Iterable[Device]) -> ExitStack:
     """Enter every place's GPU and stream; the last stays current."""
     with ExitStack() as stack:
-        for place in places:
-            stack.enter_context(place.scope())
+        for device in places:
+            stack.enter_context(device.scope())
         return stack.pop_all()
 
 
@@ -112,15 +112,15 @@ def on_gpu(x: Any) -> bool:
     return "cupy" in sys.modules and isinstance(x, getattr(sys.modules["cupy"], "ndarray", ()))
 
 
-def place_of(x: Any) -> Place:
-    return Gpu(x.device.id) if on_gpu(x) else HOST
+def device_of_array(x: Any) -> Device:
+    return Gpu(x.device.id) if on_gpu(x) else CPU
 
 
-def current_gpu() -> Place:
+def current_gpu() -> Device:
     """Where an array that left a GPU arrives: on the current one, if this process uses CuPy."""
     cupy = sys.modules.get("cupy")
     if cupy is None or not cupy.cuda.is_available():
-        return HOST
+        return CPU
     return Gpu(cupy.cuda.runtime.getDevice())
 
 
@@ -128,9 +128,9 @@ def to_host(x: Array, pinned: bool = False) -> Any:
     """A host value as it is; a GPU array as a host copy, once its stream has got there."""
     if not on_gpu(x):
         return x
-    place = Gpu(x.device.id)
-    with place.scope():
-        place.synchronise()
+    device = Gpu(x.device.id)
+    with device.scope():
+        device.synchronise()
         if not (pinned and x.size):
             return x.get()
         import cupyx
@@ -143,14 +143,14 @@ def assign(target: Array, value: Array) -> None:
     if type(target) is np.ndarray and type(value) is np.ndarray:
         target[...] = value
         return
-    place = place_of(target)
-    with place.scope():
-        target[...] = place.put(value)
+    device = device_of_array(target)
+    with device.scope():
+        target[...] = device.put(value)
 
 
 def may_overlap(a: Array, b: Array) -> bool:
-    place = place_of(a)
-    return place.holds(b) and bool(place.xp.may_share_memory(a, b))
+    device = device_of_array(a)
+    return device.holds(b) and bool(device.xp.may_share_memory(a, b))
 
 
 def open_gpu(index: int) -> Gpu:

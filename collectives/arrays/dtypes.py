@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays.devices import Array, on_gpu, place_of
+from collectives.arrays.devices import Array, device_of_array, on_gpu
 
 UFUNCS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum", "mean": "add"}
 BFLOAT16_CODE = ord("V") << 8 | 2
@@ -69,10 +69,10 @@ def reduction_dtypes(dtype: np.dtype, op: str) -> tuple[np.dtype, np.dtype]:
 
 def fold(pieces: Sequence[Array], op: str, out: Array) -> Array:
     """Reduce `pieces` in order into `out`, which may be the first or second of them."""
-    place = place_of(out)
-    ufunc = getattr(place.xp, UFUNCS[op])
+    device = device_of_array(out)
+    ufunc = getattr(device.xp, UFUNCS[op])
     # A floating-point warning that raised on one rank alone would strand the others.
-    with place.scope(), np.errstate(all="ignore"):
+    with device.scope(), np.errstate(all="ignore"):
         total, *others = (piece.astype(out.dtype, copy=False) for piece in pieces)
         for piece in others:
             total = ufunc(total, piece, out=out)
@@ -85,7 +85,7 @@ def finish(total: Array, op: str, count: int, dtype: np.dtype) -> Array:
     """The result of `op` from what `count` ranks accumulated. `total` may be overwritten."""
     if op != "mean" and total.dtype == dtype:
         return total
-    with place_of(total).scope(), np.errstate(all="ignore"):
+    with device_of_array(total).scope(), np.errstate(all="ignore"):
         if op == "mean":
             total /= count
         return total.astype(dtype, copy=False)

@@ -4,9 +4,9 @@ import threading
 from collections import deque
 from typing import Any
 
-from collectives.arrays.devices import HOST
+from collectives.arrays.devices import CPU
 from collectives.core.call import Call
-from collectives.core.executor import Refusal, Team
+from collectives.core.executor import Executor, Rejected
 from collectives.errors import user_line
 from collectives.progress.watchdog import Wait
 
@@ -14,8 +14,8 @@ from collectives.progress.watchdog import Wait
 class Pending:
     """A collective in progress."""
 
-    def __init__(self, team: Team) -> None:
-        self._office = team.group.office
+    def __init__(self, team: Executor) -> None:
+        self._office = team.group.engine
         self._outcome: list[Any] = []
 
     def wait(self) -> Any:
@@ -31,7 +31,7 @@ class Background:
     """Runs calls in order on a thread, which holds the group for as long as it has any. So an
     ordinary collective that follows waits its turn, and the order is the program's."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Executor) -> None:
         self._team = team
         self._queue: deque[tuple[Call, Pending]] = deque()
         self._lock = threading.Lock()
@@ -39,17 +39,17 @@ class Background:
     def submit(self, call: Call) -> Pending:
         team, pending = self._team, Pending(self._team)
         group = team.group
-        if call.error or not group.office.threadsafe:
+        if call.error or not group.engine.threadsafe:
             pending._outcome += team.execute([call])
             return pending
-        call.origin, call.place = user_line(), call.place and call.place.pinned()
+        call.origin, call.device = user_line(), call.device and call.device.pinned()
         with self._lock:
             if self._queue:
                 self._queue.append((call, pending))
                 return pending
             group.claim()
             self._queue.append((call, pending))
-            group.office.lookout.hire(1)
+            group.engine.watchdog.hire(1)
         threading.Thread(None, self._work, "collectives-background", daemon=True).start()
         return pending
 
@@ -58,9 +58,9 @@ class Background:
         while more:
             call, pending = self._queue[0]
             try:
-                with (call.place or HOST).scope():
+                with (call.device or CPU).scope():
                     (outcome,) = self._team.attempt([call])
-            except Refusal as refusal:
+            except Rejected as refusal:
                 outcome = refusal.first_cause()
             except BaseException as error:
                 outcome = error
@@ -68,6 +68,6 @@ class Background:
             with self._lock:
                 self._queue.popleft()
                 if not (more := bool(self._queue)):
-                    group.office.lookout.hire(-1)
+                    group.engine.watchdog.hire(-1)
                     group.release()
-            group.office.bell.ring()
+            group.engine.bell.ring()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collectives.arrays import dtypes
-from collectives.arrays.devices import HOST, Array, Place, on_gpu, place_of
+from collectives.arrays.devices import CPU, Array, Device, device_of_array, on_gpu
 
 FROM_ROOT = ("broadcast", "scatter")
 WITHOUT_DATA = ("barrier", "share", "finish")
@@ -44,7 +44,7 @@ class Call:
     header: Header
     x: Any = None  # for "share", any value that JSON can hold
     out: Array = None
-    place: Place | None = None  # of the result; None to follow the root's array
+    device: Device | None = None  # of the result; None to follow the root's array
     error: Exception | None = None  # the arguments were bad; the others must still be told
     origin: FrameType | str | None = None  # the user's line, if another thread runs the call
 
@@ -138,7 +138,7 @@ def make_call(
     *,
     name: str = "",
     note: str = "",
-    place: Place | None = None,
+    device: Device | None = None,
     **given: Any,
 ) -> Call:
     """Check the arguments. Bad ones make a call that carries the error, and don't raise here."""
@@ -163,11 +163,13 @@ def make_call(
     except (TypeError, ValueError, OverflowError) as error:
         return bad_call(name, error)
     if model is None or not dtypes.is_numeric(model.dtype):
-        return Call(Header(kind, name, note=note, **given), None, out, place)
-    if place is None and (x is not None or out is not None):
-        place = HOST if type(model) is np.ndarray else place_of(model)
-    header = Header(kind, name, model.dtype, model.shape, bool(place and place.gpu), note, **given)
-    return Call(header, x, out, place)
+        return Call(Header(kind, name, note=note, **given), None, out, device)
+    if device is None and (x is not None or out is not None):
+        device = CPU if type(model) is np.ndarray else device_of_array(model)
+    header = Header(
+        kind, name, model.dtype, model.shape, bool(device and device.gpu), note, **given
+    )
+    return Call(header, x, out, device)
 
 
 def bad_call(name: str, error: Exception) -> Call:

@@ -8,18 +8,18 @@ import numpy as np
 
 from collectives.arrays import dtypes
 from collectives.arrays.devices import (
-    HOST,
+    CPU,
     Array,
-    Place,
+    Device,
     assign,
+    device_of_array,
     may_overlap,
     on_gpu,
-    place_of,
     to_host,
 )
 from collectives.core.call import Call
 from collectives.core.plan import Plan
-from collectives.progress.group import Group
+from collectives.progress.group import ProcessGroup
 
 
 class Piece(NamedTuple):
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     array: Array  # a view, in any layout
 
 
-class Mover(Protocol):
+class Backend(Protocol):
     def all_reduce(self, xs: list[Array], outs: list[Array], op: str, key: int | None) -> bool:
         """Reduce the local ranks' arrays, with everyone's, into `outs`. They are contiguous, of
         one dtype, and each out is its x or apart from it. With a key, the ranks have not yet
@@ -38,24 +38,24 @@ class Mover(Protocol):
         """Fill `receives`. Both lists are ordered by source, then destination."""
 
 
-class HostMover:
+class HostBackend:
     """Copies between local ranks, and sends one buffer to each other member. GPU arrays bound
     for another member are staged in pinned memory."""
 
-    def __init__(self, group: Group, members: Sequence[int]) -> None:
+    def __init__(self, group: ProcessGroup, members: Sequence[int]) -> None:
         self._group = group
         self._members = members  # by rank
 
     def all_reduce(self, xs: list[Array], outs: list[Array], op: str, key: int | None) -> bool:
         group, first, total = self._group, outs[0], xs[0]
-        place = place_of(first)
+        device = device_of_array(first)
         if len(xs) > 1:
             # Not into `first` before the members have agreed: it may be the caller's.
-            target = first if group.size == 1 else place.empty(first.shape, first.dtype)
-            total = dtypes.fold([place.put(x) for x in xs], op, target)
+            target = first if group.size == 1 else device.empty(first.shape, first.dtype)
+            total = dtypes.fold([device.put(x) for x in xs], op, target)
         if group.size > 1:
             source = to_host(total, pinned=True)
-            total = source if place.gpu else first
+            total = source if device.gpu else first
             if not group.transport.all_reduce(source.reshape(-1), total.reshape(-1), op, key or 0):
                 return False
         for out in outs:
@@ -114,12 +114,12 @@ def _landing(slots: list[list[Array]]) -> tuple[np.ndarray, bool]:
     return np.empty(sum(targets[0].nbytes for targets in slots), np.uint8), False
 
 
-def _usable_out(call: Call, place: Place, dtype: np.dtype, may_be_x: bool) -> bool:
+def _usable_out(call: Call, device: Device, dtype: np.dtype, may_be_x: bool) -> bool:
     """Whether the result can be made directly in the caller's `out`."""
     out, x = call.out, call.x
-    if out is None or out.dtype != dtype or not place.holds(out):
+    if out is None or out.dtype != dtype or not device.holds(out):
         return False
-    if not place.gpu and (type(out) is not np.ndarray or not out.flags.aligned):
+    if not device.gpu and (type(out) is not np.ndarray or not out.flags.aligned):
         return False
     return x is None or (may_be_x and out is x) or not may_overlap(out, x)
 
@@ -131,19 +131,19 @@ def _deliver(call: Call, result: Array) -> Array:
 
 
 def reduce_everywhere(
-    plan: Plan, calls: Sequence[Call], ranks: range, mover: Mover, key: int | None
+    plan: Plan, calls: Sequence[Call], ranks: range, mover: Backend, key: int | None
 ) -> list[Array] | None:
     """`all_reduce` and `reduce` over all ranks. None if `key` was given and the ranks disagree."""
     xs, outs, dtype, op = [], [], plan.accumulator, plan.header.op
     for call in calls:
-        x, place = call.x, call.place or HOST
-        if x.dtype != dtype or not x.flags.c_contiguous or not (place.gpu or x.flags.aligned):
-            with place.scope():
+        x, device = call.x, call.device or CPU
+        if x.dtype != dtype or not x.flags.c_contiguous or not (device.gpu or x.flags.aligned):
+            with device.scope():
                 x = x.astype(dtype, order="C")
-        if _usable_out(call, place, dtype, True) and call.out.flags.c_contiguous:
+        if _usable_out(call, device, dtype, True) and call.out.flags.c_contiguous:
             outs.append(call.out)
         else:
-            outs.append(place.empty(x.shape, dtype) if x is call.x else x)
+            outs.append(device.empty(x.shape, dtype) if x is call.x else x)
         xs.append(x)
     if not mover.all_reduce(xs, outs, "sum" if op == "mean" else op, key):
         return None
@@ -155,25 +155,25 @@ def reduce_everywhere(
     ]
 
 
-def route(plan: Plan, calls: Sequence[Call], ranks: range, mover: Mover) -> list[Array]:
+def route(plan: Plan, calls: Sequence[Call], ranks: range, mover: Backend) -> list[Array]:
     """Any other collective that moves data."""
     sends, receives = [], []
     landed: list[Array] = []
     for rank, call in zip(ranks, calls):
-        place, (shape, slots) = call.place or HOST, plan.arrivals(rank)
+        device, (shape, slots) = call.device or CPU, plan.arrivals(rank)
         if call.x is not None:
-            with place.scope():
+            with device.scope():
                 sends += [Piece(rank, dest, call.x[index]) for dest, index in plan.departures(rank)]
         if not plan.has_result(rank):
             landed.append(None)
             continue
         if plan.reduces:
-            target = place.empty((len(slots), *shape), plan.header.dtype)
-        elif _usable_out(call, place, plan.dtype, plan.kind == "broadcast"):
+            target = device.empty((len(slots), *shape), plan.header.dtype)
+        elif _usable_out(call, device, plan.dtype, plan.kind == "broadcast"):
             target = call.out
         else:
-            target = place.empty(shape, plan.dtype)
-        with place.scope():
+            target = device.empty(shape, plan.dtype)
+        with device.scope():
             if not slots:
                 target.fill(0)
             receives += [Piece(source, rank, target[index]) for source, index in slots]
@@ -188,8 +188,8 @@ def route(plan: Plan, calls: Sequence[Call], ranks: range, mover: Mover) -> list
 
 
 def _reduced(plan: Plan, stack: Array) -> Array:
-    place, op = place_of(stack), plan.header.op
-    with place.scope():
+    device, op = device_of_array(stack), plan.header.op
+    with device.scope():
         rows = [stack[row, ...] for row in range(len(stack))]
-    total = dtypes.fold(rows, op, place.empty(stack.shape[1:], plan.accumulator))
+    total = dtypes.fold(rows, op, device.empty(stack.shape[1:], plan.accumulator))
     return dtypes.finish(total, op, len(rows), plan.dtype)

@@ -10,20 +10,20 @@ from itertools import accumulate
 from typing import Any
 
 from collectives import profile, settings
-from collectives.arrays.devices import HOST, current_gpu
+from collectives.arrays.devices import CPU, current_gpu
 from collectives.core import consistency as agreement
 from collectives.core import execution as movers
 from collectives.core.call import FROM_ROOT, WITHOUT_DATA, Call, Header, key_of
-from collectives.core.execution import HostMover, Mover
+from collectives.core.execution import Backend, HostBackend
 from collectives.core.plan import Plan, plan_for_equals
 from collectives.errors import MismatchError, PeerError, name_ranks, user_line
-from collectives.progress.group import Group
+from collectives.progress.group import ProcessGroup
 from collectives.transports import nccl
 
 UNLIKE = 1  # the key of a member that needs everyone's headers in any case
 
 
-class Refusal(Exception):
+class Rejected(Exception):
     """The call was not made, and every rank knows. `errors` has one for each local rank."""
 
     def __init__(self, errors: Sequence[Exception]) -> None:
@@ -33,22 +33,22 @@ class Refusal(Exception):
         return min(self.errors, key=lambda error: isinstance(error, MismatchError))
 
 
-class Team:
-    def __init__(self, group: Group, counts: Sequence[int] | None = None) -> None:
+class Executor:
+    def __init__(self, group: ProcessGroup, counts: Sequence[int] | None = None) -> None:
         """`counts` says how many ranks each member has; the default is one."""
         counts = counts or [1] * group.size
         group.ranks = [range(stop - n, stop) for n, stop in zip(counts, accumulate(counts))]
         self.group, self.ranks, self.size = group, group.ranks[group.rank], sum(counts)
         self.members = [member for member, count in enumerate(counts) for _ in range(count)]
-        self._host = HostMover(group, self.members)
-        self._nccl: Mover | str | None = None  # or why there is none; asked on first use
+        self._host = HostBackend(group, self.members)
+        self._nccl: Backend | str | None = None  # or why there is none; asked on first use
         self._staged = False
 
     @property
     def transport(self) -> str:
         if self._staged:
             return f"{self.group.transport.name}+staged"
-        return "nccl" if isinstance(self._nccl, nccl.NcclMover) else self.group.transport.name
+        return "nccl" if isinstance(self._nccl, nccl.NcclBackend) else self.group.transport.name
 
     def execute(self, calls: Sequence[Call], spent: bool = False) -> list[Any]:
         """Make a collective, with a call for each local rank, and return their results.
@@ -59,7 +59,7 @@ class Team:
             self.group.claim()
         try:
             return self.attempt(calls, spent)
-        except Refusal as refusal:
+        except Rejected as refusal:
             error = refusal.first_cause()
         finally:
             self.group.release()
@@ -76,7 +76,7 @@ class Team:
             if profile.timeline is not None:
                 return self._profiled(calls)
             return self._run(calls, spent)
-        except Refusal:
+        except Rejected:
             raise
         except BaseException as error:
             if group.size > 1:  # the others may be anywhere in the call
@@ -133,7 +133,7 @@ class Team:
             lines = self._gather([user_line(call.origin) for call in calls])
             self._require_nobody_finished([record.header for record in records], lines)
             text = agreement.explain(problem, records, lines)
-            raise Refusal(
+            raise Rejected(
                 [
                     call.error or problem.faults.get(rank) or MismatchError(text)
                     for rank, call in zip(self.ranks, calls)
@@ -142,8 +142,8 @@ class Team:
         on_gpus = [record.header.gpu for record in records]
         if plan and plan.kind in FROM_ROOT and plan.header.gpu:
             for call in calls:  # a rank that gave no array receives on its current GPU
-                call.place = call.place or current_gpu()
-            on_gpus = self._gather([bool(call.place and call.place.gpu) for call in calls])
+                call.device = call.device or current_gpu()
+            on_gpus = self._gather([bool(call.device and call.device.gpu) for call in calls])
         if any(on_gpus) and not all(on_gpus):
             self._permit_staging("CPU arrays take part")
             self._staged = True
@@ -164,13 +164,13 @@ class Team:
     def _permit_staging(self, reason: str) -> None:
         if settings.transport() == "nccl":
             text = f"PARALLEL_DEVICE_TRANSPORT is nccl, but {reason}. Set it to auto to stage."
-            raise Refusal([RuntimeError(text) for _ in self.ranks])
+            raise Rejected([RuntimeError(text) for _ in self.ranks])
 
-    def _mover(self, calls: Sequence[Call], on_gpus: bool) -> Mover:
+    def _mover(self, calls: Sequence[Call], on_gpus: bool) -> Backend:
         if not on_gpus:
             return self._host
         if self._nccl is None:
-            gpus = [(call.place or HOST).index for call in calls]
+            gpus = [(call.device or CPU).index for call in calls]
             self._nccl = nccl.connect(self.group, self.ranks, gpus)
         self._staged = isinstance(self._nccl, str)
         if isinstance(self._nccl, str):

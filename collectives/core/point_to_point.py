@@ -6,27 +6,27 @@ from typing import Any
 from collectives import profile
 from collectives.arrays import dtypes
 from collectives.arrays.devices import (
-    HOST,
+    CPU,
     Array,
-    Place,
+    Device,
     assign,
     current_gpu,
+    device_of_array,
     on_gpu,
-    place_of,
     to_host,
 )
 from collectives.core.call import check_out, integer, out_problem, rank_in
-from collectives.core.executor import Team
-from collectives.progress.channels import RingLink
-from collectives.progress.messages import ARRAY, GPU_ARRAY, Box, Letter
+from collectives.core.executor import Executor
+from collectives.progress.channels import RingChannel
+from collectives.progress.messages import ARRAY, GPU_ARRAY, Box, Message
 from collectives.progress.watchdog import Wait
 
 NOBODY: Any = ...  # as a dest or source: leave that half of a transfer out
 
 
 class Messages:
-    def __init__(self, team: Team) -> None:
-        self._team, self._group, self._office = team, team.group, team.group.office
+    def __init__(self, team: Executor) -> None:
+        self._team, self._group, self._office = team, team.group, team.group.engine
         self._addresses = [team.group.addresses[member] for member in team.members]
         link = self._office.ring_link
         self._link = link if profile.timeline is None and len(team.ranks) == 1 else None
@@ -35,16 +35,16 @@ class Messages:
 
     def transfer(self, x: Any, dest: Any, source: Any, tag: Any, out: Any) -> Any:
         """Send and receive for a member's only rank; in one call into C if nothing is queued."""
-        link, office, result = self._link, self._office, None
+        link, engine, result = self._link, self._office, None
         if link is not None:
-            with office.lock:
-                if self._group.gate.open and not (link.outgoing or link.incoming or office.boxes):
+            with engine.lock:
+                if self._group.gate.open and not (link.outgoing or link.incoming or engine.boxes):
                     result = link.rings.transfer(self._route, x, dest, source, tag, out)
                     if type(result) is tuple:
                         dest, source, result = self._take_over(link, x, dest, source, tag, *result)
                     elif result is not None:
                         return result
-                    elif link.rings.allowance <= 0 and office.has_room() and link.rings.allowance:
+                    elif link.rings.allowance <= 0 and engine.has_room() and link.rings.allowance:
                         return self.transfer(x, dest, source, tag, out)
         rank = self._team.ranks.start
         if source is not NOBODY:  # a bad argument must not leave the send done
@@ -57,7 +57,7 @@ class Messages:
 
     def _take_over(
         self,
-        link: RingLink,
+        link: RingChannel,
         x: Any,
         dest: Any,
         source: Any,
@@ -69,12 +69,12 @@ class Messages:
         """Hand what the fast path began to the link. Returns what is left to do, and the result."""
         rank, context = self._team.ranks.start, self._group.context
         if sent:
-            letter = Letter(ARRAY, (rank, dest, context, tag), x)
+            letter = Message(ARRAY, (rank, dest, context, tag), x)
             if sent < len(letter.head()) + x.nbytes:
                 self._office.post(self._addresses[dest], letter._replace(array=x.copy()), sent)
             dest = NOBODY
         if received:
-            letter = Letter(ARRAY, (source, rank, context, tag), result)
+            letter = Message(ARRAY, (source, rank, context, tag), result)
             size = len(letter.head())
             if received == size + result.nbytes:
                 return dest, NOBODY, result
@@ -88,48 +88,48 @@ class Messages:
         return rank_in(peer, self._team.size, role), tag
 
     def send(self, rank: int, x: Any, dest: Any, tag: Any) -> None:
-        began, office, group = time.time_ns(), self._office, self._group
+        began, engine, group = time.time_ns(), self._office, self._group
         dest, tag = self.check(dest, "dest", tag)
         array, address = dtypes.as_array(x), self._addresses[dest]
         group.require_usable()
-        office.pump()
-        if not office.has_room():
+        engine.poll()
+        if not engine.has_room():
             what = f"send(dest={dest}, tag={tag}), with 256 MiB sent and not yet received,"
-            holders = list(office.pending())
-            office.wait(Wait("room", office.has_room, group, [rank], what, holders, polled=True))
+            holders = list(engine.pending())
+            engine.wait(Wait("room", engine.has_room, group, [rank], what, holders, polled=True))
         kind = GPU_ARRAY if on_gpu(array) else ARRAY
-        if kind == GPU_ARRAY and address != office.address:
+        if kind == GPU_ARRAY and address != engine.address:
             own = to_host(array, pinned=True)
         else:
-            with place_of(array).scope():
+            with device_of_array(array).scope():
                 own = array.copy(order="C")
-        office.post(address, Letter(kind, (rank, dest, group.context, tag), own))
+        engine.post(address, Message(kind, (rank, dest, group.context, tag), own))
         if profile.timeline is not None:
             profile.record("send", "collective", rank, began, bytes=array.nbytes, dest=dest)
 
     def recv(
-        self, rank: int, source: Any, tag: Any, out: Any = None, place: Place | None = None
+        self, rank: int, source: Any, tag: Any, out: Any = None, device: Device | None = None
     ) -> Array:
-        began, office, group = time.time_ns(), self._office, self._group
+        began, engine, group = time.time_ns(), self._office, self._group
         source, tag = self.check(source, "source", tag)
         group.require_usable()
         box, address = (source, rank, group.context, tag), self._addresses[source]
         while (letter := self._take(box, out)) is None:
             what = f"recv(source={source}, tag={tag})"
             wait = Wait(
-                "recv", lambda: box in office.boxes, group, [rank], what, [address], [source]
+                "recv", lambda: box in engine.boxes, group, [rank], what, [address], [source]
             )
-            wait.polled = office.links[address] is not office.local
-            office.wait(wait)
+            wait.polled = engine.links[address] is not engine.local
+            engine.wait(wait)
         if profile.timeline is not None:
             profile.record("recv", "collective", rank, began, bytes=letter.charge, source=source)
         if out is not None:
             assign(out, letter.array)
             return out
-        place = place or (current_gpu() if letter.kind == GPU_ARRAY else HOST)
-        return place.put(letter.array)
+        device = device or (current_gpu() if letter.kind == GPU_ARRAY else CPU)
+        return device.put(letter.array)
 
-    def _take(self, box: Box, out: Any) -> Letter | None:
+    def _take(self, box: Box, out: Any) -> Message | None:
         with self._office.lock:
             if box not in self._office.boxes:
                 return None

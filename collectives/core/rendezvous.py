@@ -5,17 +5,17 @@ import sys
 import threading
 from typing import Any
 
-from collectives.arrays.devices import HOST, entered
+from collectives.arrays.devices import CPU, entered
 from collectives.core.call import Call
-from collectives.core.executor import Refusal, Team
+from collectives.core.executor import Executor, Rejected
 from collectives.errors import CollectiveError
 from collectives.progress.watchdog import Wait
 
 
-class Meeting:
+class LocalRendezvous:
     """Each rank brings its call, and the last to come makes the collective for all."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Executor) -> None:
         self._team = team
         self._lock = threading.Lock()
         self._calls: dict[int, Call] = {}
@@ -26,24 +26,24 @@ class Meeting:
         team = self._team
         team.group.require_usable()
         call.origin = call.origin or sys._getframe(1)
-        call.place = call.place and call.place.pinned()
+        call.device = call.device and call.device.pinned()
         with self._lock:
             calls, absent, outcomes = self._calls, self._absent, self._outcomes
             calls[rank] = call
             absent.remove(rank)
             if last := not absent:
                 self._calls, self._absent, self._outcomes = {}, list(team.ranks), []
-        office = team.group.office
+        engine = team.group.engine
         if last:
             outcomes += self._make([calls[rank] for rank in team.ranks])
-            office.bell.ring()
+            engine.bell.ring()
         else:
             wait = Wait("meeting", lambda: not absent, team.group, [rank], call.header.name)
             wait.awaited, wait.origin = absent, call.origin
             if call.header.kind == "finish":  # the others may take as long as they need
                 wait.patient = True
-            office.wait(wait)
-            office.wait(Wait("parked", lambda: outcomes))
+            engine.wait(wait)
+            engine.wait(Wait("parked", lambda: outcomes))
         outcome = outcomes[rank - team.ranks.start]
         if isinstance(outcome, BaseException):
             raise outcome
@@ -54,11 +54,11 @@ class Meeting:
         try:
             group.claim()
             try:
-                with entered(call.place or HOST for call in calls):
+                with entered(call.device or CPU for call in calls):
                     return self._team.attempt(calls)
             finally:
                 group.release()
-        except Refusal as refusal:
+        except Rejected as refusal:
             return list(refusal.errors)
         except BaseException as error:
             shareable = isinstance(error, CollectiveError)

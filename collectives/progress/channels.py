@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectives.progress.messages import NEWS, Letter, blank_letter, news_letter, read_news
+from collectives.progress.messages import NEWS, Message, blank_letter, news_letter, read_news
 
 PENDING_LIMIT = 256 << 20
 
@@ -22,7 +22,7 @@ class Tally(NamedTuple):
     taken: int  # bytes that this member has acknowledged in turn
 
 
-class Bell:
+class Notifier:
     """Wakes a member's waiting threads. A waiter reads `count` before it looks for work."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Bell:
                 self._condition.wait(seconds)
 
 
-class Link:
+class Channel:
     def __init__(self) -> None:
         self.sent: Counter[int] = Counter()
         self.arrived: Counter[int] = Counter()
@@ -49,10 +49,10 @@ class Link:
         self.taken: Counter[int] = Counter()
         self.moved = False  # set by any progress; the office clears it
 
-    def post(self, dest: int, letter: Letter) -> None:
+    def post(self, dest: int, letter: Message) -> None:
         raise NotImplementedError
 
-    def collect(self) -> Iterator[tuple[int, Letter]]:
+    def collect(self) -> Iterator[tuple[int, Message]]:
         """Push what is waiting to go, and yield the letters that have fully arrived."""
         raise NotImplementedError
 
@@ -72,22 +72,22 @@ class Link:
         return Tally(*(counter[peer] for counter in counters))
 
 
-class LocalLink(Link):
+class LocalChannel(Channel):
     """Between members of one process. `peers` is their common list of links, by address."""
 
-    def __init__(self, address: int, peers: dict[int, "LocalLink"]) -> None:
+    def __init__(self, address: int, peers: dict[int, "LocalChannel"]) -> None:
         super().__init__()
-        self.bell = Bell()
+        self.bell = Notifier()
         self._address = address
         self._peers = peers
-        self._inbox: deque[tuple[int, Letter]] = deque()
+        self._inbox: deque[tuple[int, Message]] = deque()
         peers[address] = self
 
-    def post(self, dest: int, letter: Letter) -> None:
+    def post(self, dest: int, letter: Message) -> None:
         self._peers[dest]._inbox.append((self._address, letter))
         self._peers[dest].bell.ring()
 
-    def collect(self) -> Iterator[tuple[int, Letter]]:
+    def collect(self) -> Iterator[tuple[int, Message]]:
         while self._inbox:
             yield self._inbox.popleft()
 
@@ -97,7 +97,7 @@ class LocalLink(Link):
         self._peers[source].bell.ring()
 
 
-class RingLink(Link):
+class RingChannel(Channel):
     """Between processes of one host, through the rings. `addresses` lists them in ring order."""
 
     def __init__(self, rings: Any, addresses: list[int]) -> None:
@@ -106,9 +106,9 @@ class RingLink(Link):
         self.addresses = addresses
         self.places = {address: place for place, address in enumerate(addresses)}
         self.outgoing: dict[int, deque[list[Any]]] = {}  # [head, body, bytes done], by place
-        self.incoming: dict[int, tuple[Letter, int, int]] = {}  # head size, bytes done
+        self.incoming: dict[int, tuple[Message, int, int]] = {}  # head size, bytes done
 
-    def post(self, dest: int, letter: Letter, done: int = 0) -> None:
+    def post(self, dest: int, letter: Message, done: int = 0) -> None:
         place = self.places[dest]
         self.outgoing.setdefault(place, deque()).append([letter.head(), letter.body(), done])
         self._push(place)
@@ -124,7 +124,7 @@ class RingLink(Link):
             queue.popleft()
         del self.outgoing[place]
 
-    def collect(self) -> Iterator[tuple[int, Letter]]:
+    def collect(self) -> Iterator[tuple[int, Message]]:
         for place in list(self.outgoing):
             self._push(place)
         for place in self.rings.ready():
@@ -149,7 +149,7 @@ class RingLink(Link):
         return Tally(*(a + b for a, b in zip(super().tally(peer), fast)))
 
 
-class MpiLink(Link):
+class MpiChannel(Channel):
     """Between any processes. A head goes as one MPI message, with the body if that is small."""
 
     HEADS, BODIES = 0, 1
@@ -160,10 +160,10 @@ class MpiLink(Link):
         self._mpi, self._comm, self._chunks = mpi, comm, chunks
         self._status = mpi.Status()
         self._sending: dict[int, deque[Any]] = defaultdict(deque)
-        self._receiving: dict[int, deque[tuple[Letter, list[Any]]]] = defaultdict(deque)
+        self._receiving: dict[int, deque[tuple[Message, list[Any]]]] = defaultdict(deque)
         self._owed: Counter[int] = Counter()
 
-    def post(self, dest: int, letter: Letter) -> None:
+    def post(self, dest: int, letter: Message) -> None:
         head, body, requests = letter.head(), letter.body(), self._sending[dest]
         inline = body.size <= self.INLINE
         first = head + body.tobytes() if inline else head
@@ -180,7 +180,7 @@ class MpiLink(Link):
         if not requests:
             del self._sending[dest]
 
-    def collect(self) -> Iterator[tuple[int, Letter]]:
+    def collect(self) -> Iterator[tuple[int, Message]]:
         for dest in list(self._sending):
             self._retire(dest)
         while self._comm.Iprobe(self._mpi.ANY_SOURCE, self.HEADS, self._status):

@@ -9,49 +9,49 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from collectives.errors import warn_in_passing
-from collectives.progress.channels import PENDING_LIMIT, Link, LocalLink, RingLink
-from collectives.progress.messages import NEWS, Box, Letter, news_letter, read_news
-from collectives.progress.watchdog import Lookout, Wait
+from collectives.progress.channels import PENDING_LIMIT, Channel, LocalChannel, RingChannel
+from collectives.progress.messages import NEWS, Box, Message, news_letter, read_news
+from collectives.progress.watchdog import Wait, Watchdog
 
 if TYPE_CHECKING:
-    from collectives.progress.group import Group
+    from collectives.progress.group import ProcessGroup
 
 YIELD_SECONDS = 0.003
 LONGEST_SLEEP = 0.005
 
 
-class Office:
-    def __init__(self, address: int, size: int, local: LocalLink) -> None:
+class ProgressEngine:
+    def __init__(self, address: int, size: int, local: LocalChannel) -> None:
         self.address, self.size = address, size
         self.lock = threading.RLock()
         self.bell = local.bell
         self.local = local
-        self.links: list[Link] = [local] * size  # by address
-        self.remote: list[Link] = []  # polling MPI's also advances the user's own requests
-        self.ring_link: RingLink | None = None
+        self.links: list[Channel] = [local] * size  # by address
+        self.remote: list[Channel] = []  # polling MPI's also advances the user's own requests
+        self.ring_link: RingChannel | None = None
         self.threadsafe = True  # whether a thread of ours may use the links
-        self.groups: dict[int, Group] = {}  # by context
-        self.orphans: list[Group] = []  # garbage-collected, to be closed at a safe moment
-        self.boxes: dict[Box, deque[tuple[int, Letter]]] = {}
-        self.lookout = Lookout(self)
+        self.groups: dict[int, ProcessGroup] = {}  # by context
+        self.orphans: list[ProcessGroup] = []  # garbage-collected, to be closed at a safe moment
+        self.boxes: dict[Box, deque[tuple[int, Message]]] = {}
+        self.watchdog = Watchdog(self)
         self.shut = False
         self._allowance = PENDING_LIMIT  # bytes that can surely be sent without counting again
         self._contexts = itertools.count(1)
         self._courier: threading.Thread | None = None
 
-    def connect(self, link: Link, addresses: Iterable[int]) -> None:
+    def connect(self, link: Channel, addresses: Iterable[int]) -> None:
         self.remote.append(link)
         for address in addresses:
             if address != self.address:
                 self.links[address] = link
-        if isinstance(link, RingLink):
+        if isinstance(link, RingChannel):
             self.ring_link = link
 
     def new_context(self) -> int:
         """A number for a new communicator that no other member can choose."""
         return (next(self._contexts) * self.size + self.address) % (1 << 32)
 
-    def post(self, dest: int, letter: Letter, begun: int = 0) -> None:
+    def post(self, dest: int, letter: Message, begun: int = 0) -> None:
         """Send a letter without waiting. The fast path may have put `begun` bytes in the ring."""
         with self.lock:
             link = self.links[dest]
@@ -59,7 +59,7 @@ class Office:
                 link.sent[dest] += 1
                 link.posted[dest] += letter.charge
                 self._allowance -= letter.charge
-            if begun and isinstance(link, RingLink):
+            if begun and isinstance(link, RingChannel):
                 link.post(dest, letter, begun)
             else:
                 link.post(dest, letter)
@@ -83,7 +83,7 @@ class Office:
                 if self.shut or not self.backlog():
                     self._courier = None
                     return
-                if self.pump():
+                if self.poll():
                     idle_since = time.monotonic()
 
     def backlog(self) -> bool:
@@ -105,7 +105,7 @@ class Office:
                     self._allowance -= rings.allowance
             return self._allowance > 0
 
-    def pump(self) -> bool:
+    def poll(self) -> bool:
         """Move letters in and out. Returns whether anything moved."""
         moved = False
         with self.lock:
@@ -116,20 +116,20 @@ class Office:
                 moved, link.moved = moved or link.moved, False
             while self.orphans:
                 self.orphans.pop().close()
-        if moved and self.lookout.hands:
+        if moved and self.watchdog.hands:
             self.bell.ring()
         return moved
 
-    def _sort(self, source: int, letter: Letter) -> None:
+    def _sort(self, source: int, letter: Message) -> None:
         if letter.kind == NEWS:
-            self.lookout.hear(source, read_news(letter))
+            self.watchdog.hear(source, read_news(letter))
             return
         self.links[source].arrived[source] += 1
         self.boxes.setdefault(letter.box, deque()).append((source, letter))
         if letter.box[2] not in self.groups:
             self.discard(letter.box[2])
 
-    def take(self, box: Box) -> Letter:
+    def take(self, box: Box) -> Message:
         with self.lock:
             source, letter = self.boxes[box].popleft()
             if not self.boxes[box]:
@@ -156,10 +156,10 @@ class Office:
         idle_since = time.monotonic()
         while True:
             seen = self.bell.count
-            moved = self.pump()
+            moved = self.poll()
             if wait.over():
                 return
-            self.lookout.check(wait)
+            self.watchdog.check(wait)
             if moved:
                 idle_since = time.monotonic()
             self.pause(seen, time.monotonic() - idle_since, wait.polled)
@@ -181,7 +181,7 @@ class Office:
 
     def close_groups(self, quietly: bool = False) -> None:
         with self.lock:
-            self.pump()
+            self.poll()
             self.shut = True
             for context, group in list(self.groups.items()):
                 self.discard(context, quietly or group.failure is not None)
@@ -190,8 +190,8 @@ class Office:
     def leave(self, how: str, **details: Any) -> None:
         """Tell every member that this one will communicate no more, and `how` that came."""
         with self.lock:
-            if (self.address, None) in self.lookout.gone:
+            if (self.address, None) in self.watchdog.gone:
                 return
             done = {context: group.completed() for context, group in self.groups.items()}
             self.tell({"gone": None, "how": how, "done": done, **details})
-            self.lookout.gone[self.address, None] = {"how": how, "done": {}, **details}
+            self.watchdog.gone[self.address, None] = {"how": how, "done": {}, **details}

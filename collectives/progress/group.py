@@ -14,38 +14,38 @@ from collectives.errors import (
     summarise,
     user_frame,
 )
-from collectives.progress.engine import Office
+from collectives.progress.engine import ProgressEngine
 from collectives.progress.watchdog import Wait
-from collectives.transports.base import Gate, Transport
+from collectives.transports.base import CallLock, Transport
 from collectives.transports.threads import Table, ThreadsTransport
 
 PUMP_EVERY = 64  # calls; news must not pile up at a rank that never has to wait
 
 
-class Fabric(Protocol):
-    def connect(self, group: "Group") -> None:
+class Bootstrap(Protocol):
+    def connect(self, group: "ProcessGroup") -> None:
         """Give the group its transport. Returns once every member has its group."""
 
 
-class Group:
+class ProcessGroup:
     """Making one is a collective of its members, which are given by their offices' addresses."""
 
     transport: Transport
 
     def __init__(
         self,
-        office: Office,
-        fabric: Fabric | None,
+        engine: ProgressEngine,
+        fabric: Bootstrap | None,
         context: int,
         addresses: Sequence[int],
         timeout: float,
     ) -> None:
-        self.office, self.fabric, self.context = office, fabric, context
+        self.engine, self.fabric, self.context = engine, fabric, context
         self.addresses = list(addresses)
-        self.rank, self.size = self.addresses.index(office.address), len(addresses)
+        self.rank, self.size = self.addresses.index(engine.address), len(addresses)
         self.timeout = timeout
         self.crowded = False
-        self.gate: Any = Gate()
+        self.gate: Any = CallLock()
         self.failure: CollectiveError | None = None
         self.on_end: list[Callable[[bool], None]] = []  # told whether it failed, or was closed
         # The ranks of each member. A device has several, and numbers them through.
@@ -53,12 +53,12 @@ class Group:
         self.doing = "a new communicator"  # the call in progress, unless it is a fast path
         self.origin: FrameType | str | None = None
         self._wait: Wait | None = None
-        office.groups[context] = self
+        engine.groups[context] = self
         self.claim()
         try:
             self.gate.calls = 1
             if self.size == 1 or fabric is None:
-                self.transport = ThreadsTransport(self, Table([office.bell]))
+                self.transport = ThreadsTransport(self, Table([engine.bell]))
             else:
                 fabric.connect(self)
         finally:
@@ -86,7 +86,7 @@ class Group:
         """Become the one thread that is in a collective of this group."""
         self.require_usable()
         while not self.gate.claim():
-            self.office.wait(Wait("parked", lambda: not self.gate.busy, polled=True))
+            self.engine.wait(Wait("parked", lambda: not self.gate.busy, polled=True))
             self.require_usable()
 
     def release(self) -> None:
@@ -96,7 +96,7 @@ class Group:
     def count_call(self) -> None:
         self.gate.calls += 1
         if self.gate.calls % PUMP_EVERY == 0:
-            self.office.pump()
+            self.engine.poll()
 
     def completed(self) -> int:
         return self.gate.calls - (self.gate.busy or not self.gate.open)
@@ -108,7 +108,7 @@ class Group:
 
     def wait(self, over: Callable[[], object]) -> None:
         """Wait, inside a collective, for something that rings this member's bell."""
-        self.office.wait(self._new_wait(over))
+        self.engine.wait(self._new_wait(over))
 
     def tick(self) -> None:
         """Called now and then by a transport that does its own waiting."""
@@ -116,17 +116,17 @@ class Group:
         if self._wait is None or self._wait.number != number:
             self._wait = self._new_wait(lambda: self.gate.calls != number or not self.gate.busy)
             self._wait.what = self.doing or _fast_path_name()
-        self.office.pump()
-        self.office.lookout.check(self._wait)
+        self.engine.poll()
+        self.engine.watchdog.check(self._wait)
 
     def fail(self, error: BaseException, **details: Any) -> None:
         """From now on calls raise at once, and members that wait for this one are released."""
-        with self.office.lock:
+        with self.engine.lock:
             if self.failure is not None:
                 return
             how = f"raised {summarise(error)}"
             culprit = details.pop("culprit", None)
-            own = self.name(self.office.address) if culprit is None else f"rank {culprit}"
+            own = self.name(self.engine.address) if culprit is None else f"rank {culprit}"
             details.setdefault("who", own)
             if isinstance(error, MismatchError) or not isinstance(error, CollectiveError):
                 error = PeerError(f"This call can't go on, because {own} {how}.")
@@ -137,37 +137,37 @@ class Group:
     ) -> None:
         done = {self.context: self.completed()}
         self.failure, self.gate.open = error, False
-        self.office.tell({"gone": self.context, "how": how, "done": done, **details}, hearers)
-        self.office.bell.ring()
+        self.engine.tell({"gone": self.context, "how": how, "done": done, **details}, hearers)
+        self.engine.bell.ring()
         for callback in self.on_end:
             callback(hearers is None)
 
     def revive(self) -> None:
         """Start afresh after a failure. Only a group of one member can."""
-        with self.office.lock:
-            self.office.pump()
-            self.office.discard(self.context, quietly=True)
+        with self.engine.lock:
+            self.engine.poll()
+            self.engine.discard(self.context, quietly=True)
             self.failure, self.gate.open = None, True
 
     @property
     def closed(self) -> bool:
-        return self.office.groups.get(self.context) is not self
+        return self.engine.groups.get(self.context) is not self
 
     def close(self) -> None:
-        office = self.office
-        with office.lock:
+        engine = self.engine
+        with engine.lock:
             if self.closed:
                 return
             failed = self.failure is not None
             closed = CollectiveError("This communicator, or its device, has been closed.")
             if not failed:
                 self._end(closed, "has closed this communicator", {}, self.addresses)
-            office.pump()
-            office.groups.pop(self.context, None)
-            office.discard(self.context, quietly=failed)
-            office.lookout.forget(self.context)
+            engine.poll()
+            engine.groups.pop(self.context, None)
+            engine.discard(self.context, quietly=failed)
+            engine.watchdog.forget(self.context)
             if not self.gate.busy:  # drop the shared memory now, not at a later collection
-                self.gate, self.transport, self._wait = Gate(), _closed(self.transport), None
+                self.gate, self.transport, self._wait = CallLock(), _closed(self.transport), None
                 self.gate.open = False
 
 

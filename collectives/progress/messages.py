@@ -17,7 +17,7 @@ ARRAY, GPU_ARRAY, NEWS = range(3)
 Box = tuple[int, int, int, int]  # source, destination, context, tag
 
 
-class Letter(NamedTuple):
+class Message(NamedTuple):
     kind: int
     box: Box
     array: Any  # its own: C-ordered, and shared with nothing of the user's once posted
@@ -36,7 +36,7 @@ class Letter(NamedTuple):
         return 0 if self.kind == NEWS else self.array.nbytes
 
 
-def blank_letter(head: Any) -> tuple[Letter, int]:
+def blank_letter(head: Any) -> tuple[Message, int]:
     """The letter that `head` announces, with its array still to be filled; and the head's size."""
     try:
         kind, ndim, code, *box = HEAD.unpack_from(head)
@@ -47,12 +47,12 @@ def blank_letter(head: Any) -> tuple[Letter, int]:
         array = np.empty(shape, dtype)
     except (struct.error, TypeError, ValueError) as error:
         raise CollectiveError(f"A message arrived with a damaged header ({error}).") from None
-    return Letter(kind, (box[0], box[1], box[2], box[3]), array), HEAD.size + 8 * ndim
+    return Message(kind, (box[0], box[1], box[2], box[3]), array), HEAD.size + 8 * ndim
 
 
-def news_letter(news: dict[str, Any]) -> Letter:
-    return Letter(NEWS, (0, 0, 0, 0), np.frombuffer(json.dumps(news).encode(), np.uint8))
+def news_letter(news: dict[str, Any]) -> Message:
+    return Message(NEWS, (0, 0, 0, 0), np.frombuffer(json.dumps(news).encode(), np.uint8))
 
 
-def read_news(letter: Letter) -> dict[str, Any]:
+def read_news(letter: Message) -> dict[str, Any]:
     return json.loads(letter.array.tobytes())

@@ -22,11 +22,11 @@ from collectives.errors import (
     warn_in_passing,
 )
 from collectives.progress.deadlock import Status, find_deadlock
-from collectives.runtime import launchers as launcher
+from collectives.runtime import launchers
 
 if TYPE_CHECKING:
-    from collectives.progress.engine import Office
-    from collectives.progress.group import Group
+    from collectives.progress.engine import ProgressEngine
+    from collectives.progress.group import ProcessGroup
 
 ANNOUNCE_AFTER = 0.25
 UNKNOWN_THREAD_GRACE = 2.5  # a daemon thread of the user's might be about to send
@@ -45,7 +45,7 @@ class Wait:
 
     kind: str
     over: Callable[[], object]
-    group: "Group | None" = None
+    group: "ProcessGroup | None" = None
     ranks: Sequence[int] = ()  # who waits
     what: str = ""
     on: Sequence[int] = ()  # addresses
@@ -64,9 +64,9 @@ class Wait:
         return f"{name_ranks(self.ranks)} {verb} in {self.what} at {self.origin}"
 
 
-class Lookout:
-    def __init__(self, office: "Office") -> None:
-        self._office = office
+class Watchdog:
+    def __init__(self, engine: "ProgressEngine") -> None:
+        self._office = engine
         self.gone: dict[tuple[int, int | None], dict[str, Any]] = {}  # by address and context
         self.pids: dict[int, int] = {}  # of the members on this host
         self.timelines: list[Any] = []  # the other members' profiles
@@ -124,10 +124,10 @@ class Lookout:
                     f"{waited:.3g} s. The deadline is {group.timeout:g} s."
                 )
 
-    def _notice(self, address: int, group: "Group") -> dict[str, Any] | None:
+    def _notice(self, address: int, group: "ProcessGroup") -> dict[str, Any] | None:
         return self.gone.get((address, group.context)) or self.gone.get((address, None))
 
-    def _check_departures(self, wait: Wait, group: "Group") -> None:
+    def _check_departures(self, wait: Wait, group: "ProcessGroup") -> None:
         notices = {a: notice for a in wait.on if (notice := self._notice(a, group))}
         if wait.kind == "collective":
             context = str(group.context)
@@ -147,14 +147,14 @@ class Lookout:
         shared.pop("late", None)
         self._fail(group, PeerError(text), cause=cause, advice=advice, **shared)
 
-    def _check_processes(self, wait: Wait, group: "Group") -> None:
+    def _check_processes(self, wait: Wait, group: "ProcessGroup") -> None:
         for address in wait.on:
             pid = self.pids.get(address)
-            if pid and (address, None) not in self.gone and not launcher.is_running(pid):
-                self._office.pump()  # its last words, if it had any
+            if pid and (address, None) not in self.gone and not launchers.is_running(pid):
+                self._office.poll()  # its last words, if it had any
                 self.gone.setdefault((address, None), {"how": "has died", "done": {}})
 
-    def _missing(self, wait: Wait, group: "Group") -> list[int]:
+    def _missing(self, wait: Wait, group: "ProcessGroup") -> list[int]:
         if wait.kind != "collective":
             own = list(wait.awaited)
             return own or [rank for address in wait.on for rank in group.ranks_at(address)]
@@ -170,13 +170,13 @@ class Lookout:
             ]
         return [rank for member in members for rank in group.ranks_at(group.addresses[member])]
 
-    def _name_missing(self, wait: Wait, group: "Group") -> str:
+    def _name_missing(self, wait: Wait, group: "ProcessGroup") -> str:
         ranks = self._missing(wait, group)
         if not ranks:
             return "although every rank has entered the call, data is"
         return f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'}"
 
-    def _time_out(self, wait: Wait, group: "Group", when: str = "") -> NoReturn:
+    def _time_out(self, wait: Wait, group: "ProcessGroup", when: str = "") -> NoReturn:
         when = when or f"the deadline of {group.timeout:g} s passed"
         cause = f"{wait.describe()}, and {self._name_missing(wait, group)} still missing: {when}"
         advice = "If that is only slow, raise `timeout` or PARALLEL_DEVICE_TIMEOUT."
@@ -184,16 +184,16 @@ class Lookout:
         error = CollectiveTimeout(f"{cause}. {advice}")
         self._fail(group, error, cause=f"there was a timeout: {cause}", advice=advice, **late)
 
-    def _fail(self, group: "Group", error: CollectiveError, **details: Any) -> NoReturn:
+    def _fail(self, group: "ProcessGroup", error: CollectiveError, **details: Any) -> NoReturn:
         error.__dict__["exit_status"] = details.get("status")
         group.fail(error, **details)
         raise error
 
     def _status(self, waited: float) -> Status:
-        office = self._office
-        for link in office.remote:
+        engine = self._office
+        for link in engine.remote:
             link.settle()
-        tallies = [list(link.tally(address)) for address, link in enumerate(office.links)]
+        tallies = [list(link.tally(address)) for address, link in enumerate(engine.links)]
         self._waits = {thread: wait for thread, wait in self._waits.items() if thread.is_alive()}
         waits = {thread: wait for thread, wait in self._waits.items() if not wait.over()}
         users = [
@@ -210,7 +210,7 @@ class Lookout:
             and all(wait.checked or wait.group is None for wait in waits.values())
         )
         return {
-            "entered": {str(context): group.gate.calls for context, group in office.groups.items()},
+            "entered": {str(context): group.gate.calls for context, group in engine.groups.items()},
             "tallies": tallies,
             "waits": [
                 {
@@ -227,17 +227,17 @@ class Lookout:
             ],
         }
 
-    def _check_deadlock(self, wait: Wait, group: "Group", waited: float) -> None:
-        office, status = self._office, self._status(waited)
+    def _check_deadlock(self, wait: Wait, group: "ProcessGroup", waited: float) -> None:
+        engine, status = self._office, self._status(waited)
         # A peer that isn't reading its post gets no pile of statuses: only the latest, later.
         readers = [
             address
-            for address, link in enumerate(office.links)
+            for address, link in enumerate(engine.links)
             if self._announced.get(address) != status and not link.backlog(address)
         ]
-        office.tell(status, readers)
+        engine.tell(status, readers)
         self._announced.update(dict.fromkeys(readers, status))
-        lines = find_deadlock(office.address, {**self._statuses, office.address: status})
+        lines = find_deadlock(engine.address, {**self._statuses, engine.address: status})
         if lines and not wait.over():
             cause = (
                 "ranks wait for each other, and none can go on:\n  "

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 from collectives import settings
 from collectives.arrays import blas
 from collectives.errors import CollectiveTimeout, user_line, warn_in_passing
-from collectives.progress.channels import LocalLink, MpiLink, RingLink
-from collectives.progress.engine import Office
+from collectives.progress.channels import LocalChannel, MpiChannel, RingChannel
+from collectives.progress.engine import ProgressEngine
 from collectives.transports import shm
-from collectives.transports.hierarchical import HostsTransport
+from collectives.transports.hierarchical import HierarchicalTransport
 from collectives.transports.mpi import ABANDONED, MpiTransport, chunks
 
 if TYPE_CHECKING:
-    from collectives.progress.group import Group
+    from collectives.progress.group import ProcessGroup
 
 _warned = False
 
@@ -50,7 +50,7 @@ def _duplicate(comm: Any, timeout: float) -> Any:
     return duplicate
 
 
-class ProcessFabric:
+class ProcessBootstrap:
     """The office of this process among those of `comm`, and what their groups are built on."""
 
     def __init__(self, mpi: Any, comm: Any, timeout: float) -> None:
@@ -66,40 +66,40 @@ class ProcessFabric:
             handle.Free()
         self._hosts: list[int] = []  # by address: the first address on its host
         self._use_shm = self.crowded = False
-        self.office = Office(comm.rank, comm.size, LocalLink(comm.rank, {}))
-        self.office.threadsafe = mpi.Query_thread() == mpi.THREAD_MULTIPLE
-        self.office.connect(MpiLink(mpi, self._post, chunks), range(comm.size))
+        self.engine = ProgressEngine(comm.rank, comm.size, LocalChannel(comm.rank, {}))
+        self.engine.threadsafe = mpi.Query_thread() == mpi.THREAD_MULTIPLE
+        self.engine.connect(MpiChannel(mpi, self._post, chunks), range(comm.size))
 
-    def _mpi_transport(self, group: "Group", members: list[int]) -> MpiTransport:
+    def _mpi_transport(self, group: "ProcessGroup", members: list[int]) -> MpiTransport:
         return MpiTransport(group, self._mpi, self._data, group.context % self._tags, members)
 
     def _survey(self, everyone: MpiTransport) -> None:
         """With the first group: learn who shares this host, and give them rings."""
-        office = self.office
+        engine = self.engine
         wants_shm = shm.native is not None and settings.transport() != "mpi"
         namespace = os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns") else 0
         facts = everyone.gather_json([self._host, wants_shm, blas.cores(), os.getpid(), namespace])
         self._hosts, wishes, cores, pids, namespaces = map(list, zip(*facts))
         neighbours = [a for a, host in enumerate(self._hosts) if host == self._host]
-        share = blas.fair_share(cores[office.address], [cores[a] for a in neighbours])
+        share = blas.fair_share(cores[engine.address], [cores[a] for a in neighbours])
         blas.share_host(share)
         self.crowded = share < 0.999
-        office.lookout.pids = {a: pids[a] for a in neighbours if namespaces[a] == namespace}
+        engine.watchdog.pids = {a: pids[a] for a in neighbours if namespaces[a] == namespace}
         if not all(wishes):
             return
         size = shm.native.sizes(len(neighbours))[1] if len(neighbours) > 1 else 0
         memory, problem = shm.share_memory(everyone, neighbours, size)
-        _fall_back(problem, office.address == 0)
+        _fall_back(problem, engine.address == 0)
         self._use_shm = not problem
         if memory:
-            place = neighbours.index(office.address)
-            link = RingLink(
+            place = neighbours.index(engine.address)
+            link = RingChannel(
                 shm.native.Rings(memory, place, len(neighbours), self.crowded), neighbours
             )
-            with office.lock:
-                office.connect(link, neighbours)
+            with engine.lock:
+                engine.connect(link, neighbours)
 
-    def connect(self, group: "Group") -> None:
+    def connect(self, group: "ProcessGroup") -> None:
         group.transport = everyone = self._mpi_transport(group, list(range(group.size)))
         if not self._hosts:
             self._survey(everyone)
@@ -121,18 +121,18 @@ class ProcessFabric:
             group.use_board(host, host.board)
         else:
             between = self._mpi_transport(group, leaders) if place == 0 else None
-            group.transport = HostsTransport(everyone, host or None, between, neighbours)
+            group.transport = HierarchicalTransport(everyone, host or None, between, neighbours)
 
     def finished(self) -> bool:
         """Whether every member has left and nothing is still on its way to one."""
-        office = self.office
-        everyone_left = all((a, None) in office.lookout.gone for a in range(office.size))
-        return everyone_left and not office.backlog()
+        engine = self.engine
+        everyone_left = all((a, None) in engine.watchdog.gone for a in range(engine.size))
+        return everyone_left and not engine.backlog()
 
     def close(self) -> None:
-        with self.office.lock:
-            self.office.shut = True
-            self.office.remote, self.office.ring_link = [], None
-            self.office.links = [self.office.local] * self.office.size
+        with self.engine.lock:
+            self.engine.shut = True
+            self.engine.remote, self.engine.ring_link = [], None
+            self.engine.links = [self.engine.local] * self.engine.size
             self._post.Free()
             self._data.Free()

@@ -131,14 +131,14 @@ def load_mpi() -> Any:
     return MPI
 
 
-def wrong_launcher(launcher: Launcher, mpi: Any) -> RuntimeError:
+def wrong_launcher(launchers: Launcher, mpi: Any) -> RuntimeError:
     vendor, version = mpi.get_vendor()
-    remedy = f"`parallel-device run -n {launcher.size} script.py`, which picks the right launcher"
-    if launcher.family == "slurm":
+    remedy = f"`parallel-device run -n {launchers.size} script.py`, which picks the right launcher"
+    if launchers.family == "slurm":
         remedy = f"the `srun --mpi=...` that suits {vendor}, or {remedy}"
     return RuntimeError(
-        f"This job was started by {FAMILIES[launcher.family][0]}, but mpi4py uses the library "
-        f"{vendor} {'.'.join(map(str, version))}, so each of the {launcher.size} processes would "
+        f"This job was started by {FAMILIES[launchers.family][0]}, but mpi4py uses the library "
+        f"{vendor} {'.'.join(map(str, version))}, so each of the {launchers.size} processes would "
         f"think it is alone. Start it with {remedy}, or with {vendor}'s own mpiexec."
     )
 
@@ -154,7 +154,7 @@ def _local_ranks_alive() -> set[int] | None:
 
 
 def _watch_start(
-    launcher: Launcher,
+    launchers: Launcher,
     started: threading.Event,
     timeout: float,
     where: str,
@@ -162,34 +162,34 @@ def _watch_start(
 ) -> None:
     """MPI_Init has no deadline, and under Hydra it waits for ever for a rank that has exited."""
     began, suspicions = time.monotonic(), 0
-    waiting = f"rank {launcher.rank} waits at {where} for every rank to start MPI"
+    waiting = f"rank {launchers.rank} waits at {where} for every rank to start MPI"
     while not started.wait(0.5):
-        alive = _local_ranks_alive() if launcher.family == "hydra" else None
-        short = alive is not None and len(alive) < launcher.local_size
+        alive = _local_ranks_alive() if launchers.family == "hydra" else None
+        short = alive is not None and len(alive) < launchers.local_size
         suspicions = suspicions + 1 if short else 0
-        if alive and suspicions > (2 if launcher.rank == min(alive) else 4):
-            known = launcher.local_size == launcher.size
-            who = name_ranks(set(range(launcher.size)) - alive) if known else "a rank on this host"
+        if alive and suspicions > (2 if launchers.rank == min(alive) else 4):
+            known = launchers.local_size == launchers.size
+            who = name_ranks(set(range(launchers.size)) - alive) if known else "a rank on this host"
             give_up(PeerError(f"{waiting}, but {who} exited without doing so."))
         if time.monotonic() - began > timeout:
             give_up(CollectiveTimeout(f"{waiting}, and some haven't after {timeout:g} s."))
 
 
 def start_mpi(
-    launcher: Launcher, timeout: float, give_up: Callable[[Exception], None]
+    launchers: Launcher, timeout: float, give_up: Callable[[Exception], None]
 ) -> tuple[Any, bool]:
     """The MPI module, with MPI running, and whether it was started here."""
     mpi = load_mpi()
     ours = not mpi.Is_initialized()
-    if launcher.family != "slurm":
+    if launchers.family != "slurm":
         # Checked before MPI_Init, where a wrong pairing may abort without a word of why.
         open_mpi = mpi.get_vendor()[0] == "Open MPI"
         speaks_pmix = open_mpi or "--with-pmix" in mpi.Get_library_version()
-        if open_mpi if launcher.family == "hydra" else not speaks_pmix:
-            raise wrong_launcher(launcher, mpi)
+        if open_mpi if launchers.family == "hydra" else not speaks_pmix:
+            raise wrong_launcher(launchers, mpi)
     if ours:
         started = threading.Event()
-        arguments = (launcher, started, max(timeout, 60), user_line(), give_up)
+        arguments = (launchers, started, max(timeout, 60), user_line(), give_up)
         watch = threading.Thread(None, _watch_start, "collectives-start", arguments, daemon=True)
         watch.start()
         try:  # through ctypes, which unlike mpi4py releases the GIL for the watching thread
@@ -203,6 +203,6 @@ def start_mpi(
             comm.Set_errhandler(mpi.ERRORS_RETURN)
     if mpi.Is_finalized():
         raise RuntimeError("MPI has been finalised. Call MPI.Finalize() last, or not at all.")
-    if mpi.COMM_WORLD.size != launcher.size:
-        raise wrong_launcher(launcher, mpi)
+    if mpi.COMM_WORLD.size != launchers.size:
+        raise wrong_launcher(launchers, mpi)
     return mpi, ours

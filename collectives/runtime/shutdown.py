@@ -11,15 +11,15 @@ from typing import Any, NoReturn
 
 from collectives import profile
 from collectives.errors import CollectiveError, is_ours, summarise
-from collectives.progress.engine import Office
-from collectives.runtime import launchers as launcher
-from collectives.runtime.bootstrap import ProcessFabric
+from collectives.progress.engine import ProgressEngine
+from collectives.runtime import launchers
+from collectives.runtime.bootstrap import ProcessBootstrap
 from collectives.runtime.threads import LEFT_EARLY, secondariness
 
 owns_mpi = False  # MPI was started by us, so it is ours to finalise
 forked = False
 
-_members: list[tuple[Office, ProcessFabric | None]] = []
+_members: list[tuple[ProgressEngine, ProcessBootstrap | None]] = []
 _exit: dict[str, Any] = {"how": "has exited"}
 _finalize_key: Any = None
 _previous_hook = sys.__excepthook__
@@ -30,9 +30,9 @@ def install_hooks() -> None:
     global _previous_hook
     atexit.register(_at_exit)
     os.register_at_fork(after_in_child=_disown)
-    found = launcher.detect()
+    found = launchers.detect()
     if found and found.size > 1:
-        launcher.claim_rank()
+        launchers.claim_rank()
         _previous_hook, sys.excepthook = sys.excepthook, _excepthook
 
 
@@ -41,25 +41,25 @@ def note_exit(status: int, where: str) -> None:
     _exit.update(how=f"has exited, with sys.exit({status}) at {where}", status=status)
 
 
-def enrol(office: Office, fabric: ProcessFabric | None) -> None:
+def enrol(engine: ProgressEngine, fabric: ProcessBootstrap | None) -> None:
     global _finalize_key
     retire_unused()
-    _members.append((office, fabric))
+    _members.append((engine, fabric))
     if fabric and _finalize_key is None:
         # MPI_Finalize deletes COMM_SELF's attributes first, while MPI still works.
-        mpi = launcher.running_mpi()
+        mpi = launchers.running_mpi()
         _finalize_key = mpi.Comm.Create_keyval(delete_fn=_on_finalize)
         mpi.COMM_SELF.Set_attr(_finalize_key, True)
 
 
 def retire_unused() -> None:
     """Leave the offices whose communicators are all closed, and free those that all have left."""
-    for office, fabric in list(_members) if profile.timeline is None else ():
-        office.pump()
-        if not office.groups:
-            office.leave("has closed this communicator")
+    for engine, fabric in list(_members) if profile.timeline is None else ():
+        engine.poll()
+        if not engine.groups:
+            engine.leave("has closed this communicator")
             if fabric is None or fabric.finished():
-                _members.remove((office, fabric))
+                _members.remove((engine, fabric))
                 if fabric:
                     fabric.close()
 
@@ -73,24 +73,24 @@ def _leave(notice: dict[str, Any]) -> None:
     """Tell the others, then sleep until all have left: MPI_Finalize would keep a core busy, and
     letters may still have to be delivered."""
     members, _members[:] = list(_members), []
-    for office, _ in members:
-        office.prepare_to_leave()
-    widest = max((office for office, _ in members), key=lambda office: office.size, default=None)
+    for engine, _ in members:
+        engine.prepare_to_leave()
+    widest = max((engine for engine, _ in members), key=lambda engine: engine.size, default=None)
     if widest and profile.timeline is not None:
         widest.tell({"timeline": profile.export()}, [0])
-    for office, _ in members:
-        office.leave(**notice, advice=LEFT_EARLY)
+    for engine, _ in members:
+        engine.leave(**notice, advice=LEFT_EARLY)
     idle_since = time.monotonic()
     while not all(fabric.finished() for _, fabric in members if fabric):
-        if sum(office.pump() for office, _ in members):
+        if sum(engine.poll() for engine, _ in members):
             idle_since = time.monotonic()
         time.sleep(min((time.monotonic() - idle_since) / 16, 0.01))
-    for office, fabric in members:
-        office.close_groups()
+    for engine, fabric in members:
+        engine.close_groups()
         if fabric:
             fabric.close()
     if widest is None or widest.address == 0:
-        profile.write(widest.lookout.timelines if widest else [])
+        profile.write(widest.watchdog.timelines if widest else [])
     profile.stop()
 
 
@@ -105,7 +105,7 @@ def _at_exit() -> None:
         _leave(_exit)
     except KeyboardInterrupt:
         _abort(130)
-    if mpi := launcher.running_mpi():
+    if mpi := launchers.running_mpi():
         if _finalize_key is not None:
             mpi.COMM_SELF.Delete_attr(_finalize_key)
         if owns_mpi:
@@ -116,11 +116,11 @@ def _disown() -> None:
     """A forked child is no rank. It keeps what is its own, and must not touch what is shared."""
     global forked
     forked = True
-    for office, fabric in _members:
-        office.lock = threading.RLock()  # another thread may have held it
+    for engine, fabric in _members:
+        engine.lock = threading.RLock()  # another thread may have held it
         if fabric:
-            office.shut = True
-            for group in office.groups.values():
+            engine.shut = True
+            for group in engine.groups.values():
                 group.gate.open = False
                 group.failure = CollectiveError(
                     "This is a forked child of a rank, and can't use the rank's communicator or "
@@ -132,7 +132,7 @@ def _disown() -> None:
 def _job_size() -> int:
     if forked:
         return 1
-    found, mpi = launcher.detect(), launcher.running_mpi()
+    found, mpi = launchers.detect(), launchers.running_mpi()
     return found.size if found else mpi.COMM_WORLD.size if mpi and _members else 1
 
 
@@ -147,9 +147,9 @@ def _flush() -> None:
 def _abort(status: int) -> NoReturn:
     _flush()
     time.sleep(0.05)  # the launcher forwards output more slowly than it kills
-    if mpi := launcher.running_mpi():
+    if mpi := launchers.running_mpi():
         mpi.COMM_WORLD.Abort(status)
-    launcher.abort_without_mpi(status)
+    launchers.abort_without_mpi(status)
     os._exit(status)
 
 
@@ -157,26 +157,26 @@ def _wait_for_turn(error: BaseException, rank: int) -> None:
     """Return if this rank is the one to speak. If another has the better cause, or the same kind
     and a lower rank, that one ends the job meanwhile."""
     order = secondariness(error)
-    offices = [office for office, fabric in _members if fabric]
+    offices = [engine for engine, fabric in _members if fabric]
     if not offices:
         time.sleep(min(rank, 4) * 0.25)
-    for office in offices:
-        office.leave(f"raised {summarise(error)}", claim=[order, rank])
+    for engine in offices:
+        engine.leave(f"raised {summarise(error)}", claim=[order, rank])
     began = time.monotonic()
     patience = 0.15 + 0.1 * order
     while offices and time.monotonic() - began < patience:
         time.sleep(0.01)
-        for office in offices:
-            office.pump()
-            claims = (notice.get("claim") for notice in office.lookout.gone.values())
+        for engine in offices:
+            engine.poll()
+            claims = (notice.get("claim") for notice in engine.watchdog.gone.values())
             if any(claim and claim < [order, rank] for claim in claims):
                 patience = 3
 
 
 def _end_job(error: BaseException, report: str | None) -> NoReturn:
     """`report` is the traceback to print, or None to leave that to the user's earlier hook."""
-    found = launcher.detect()
-    rank = found.rank if found else launcher.running_mpi().COMM_WORLD.rank
+    found = launchers.detect()
+    rank = found.rank if found else launchers.running_mpi().COMM_WORLD.rank
     interrupted = isinstance(error, KeyboardInterrupt)
     status = 130 if interrupted else getattr(error, "exit_status", None) or 1
     try:
@@ -214,5 +214,5 @@ def give_up(error: Exception) -> NoReturn:
     sys.stderr.write(f"collectives.{type(error).__name__}: {error}\n")
     _flush()
     time.sleep(0.05)
-    launcher.abort_without_mpi(1)
+    launchers.abort_without_mpi(1)
     os._exit(1)

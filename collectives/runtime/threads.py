@@ -10,10 +10,10 @@ from collectives.arrays import blas
 from collectives.communicator import Communicator
 from collectives.core.call import integer
 from collectives.errors import CollectiveError, MismatchError, PeerError, summarise
-from collectives.progress.channels import LocalLink
-from collectives.progress.engine import Office
-from collectives.progress.group import Group
-from collectives.transports.threads import ThreadFabric
+from collectives.progress.channels import LocalChannel
+from collectives.progress.engine import ProgressEngine
+from collectives.progress.group import ProcessGroup
+from collectives.transports.threads import ThreadBootstrap
 
 T = TypeVar("T")
 
@@ -42,28 +42,28 @@ def run_threads(n: int, fn: Callable[[Communicator], T], timeout: float | None =
     settings.validate()
     profile.start()
     seconds = settings.timeout() if timeout is None else settings.seconds(timeout)
-    links: dict[int, LocalLink] = {}
-    offices = [Office(rank, n, LocalLink(rank, links)) for rank in range(n)]
-    fabric, context = ThreadFabric([office.bell for office in offices]), offices[0].new_context()
+    links: dict[int, LocalChannel] = {}
+    offices = [ProgressEngine(rank, n, LocalChannel(rank, links)) for rank in range(n)]
+    fabric, context = ThreadBootstrap([engine.bell for engine in offices]), offices[0].new_context()
     results: list[Any] = [None] * n
     failures: list[tuple[int, BaseException]] = []
 
-    def work(office: Office) -> None:
+    def work(engine: ProgressEngine) -> None:
         try:
-            comm = Communicator(Group(office, fabric, context, range(n), seconds))
-            results[office.address] = fn(comm)
-            office.prepare_to_leave()
-            office.leave("has returned", advice=LEFT_EARLY)
+            comm = Communicator(ProcessGroup(engine, fabric, context, range(n), seconds))
+            results[engine.address] = fn(comm)
+            engine.prepare_to_leave()
+            engine.leave("has returned", advice=LEFT_EARLY)
         except BaseException as error:
-            failures.append((office.address, error))
-            office.leave(f"raised {summarise(error)}")
+            failures.append((engine.address, error))
+            engine.leave(f"raised {summarise(error)}")
 
     bystanders = set(threading.enumerate())
     threads = []
-    for office in offices:
-        run, name = contextvars.copy_context().run, f"collectives-rank-{office.address}"
-        threads.append(threading.Thread(None, run, name, (work, office), daemon=True))
-        office.lookout.home, office.lookout.bystanders = threads[-1], bystanders
+    for engine in offices:
+        run, name = contextvars.copy_context().run, f"collectives-rank-{engine.address}"
+        threads.append(threading.Thread(None, run, name, (work, engine), daemon=True))
+        engine.watchdog.home, engine.watchdog.bystanders = threads[-1], bystanders
     try:
         with blas.Sharing(n):
             for thread in threads:
@@ -71,12 +71,12 @@ def run_threads(n: int, fn: Callable[[Communicator], T], timeout: float | None =
             for thread in threads:
                 thread.join()
     except BaseException as error:  # Ctrl-C: the ranks raise at their next call or wait
-        for office in offices:
-            for group in list(office.groups.values()):
+        for engine in offices:
+            for group in list(engine.groups.values()):
                 group.fail(error)
         raise
-    for office in offices:
-        office.close_groups(quietly=bool(failures))
+    for engine in offices:
+        engine.close_groups(quietly=bool(failures))
     if failures:
         rank, cause = first_cause(failures)
         cause.add_note(f"Raised on rank {rank} of {n}.")

@@ -6,12 +6,11 @@ from typing import Any
 
 from collectives import profile, settings
 from collectives.communicator import Communicator
-from collectives.progress.channels import LocalLink
-from collectives.progress.engine import Office
-from collectives.progress.group import Group
-from collectives.runtime import launchers as launcher
-from collectives.runtime import shutdown as ending
-from collectives.runtime.bootstrap import ProcessFabric
+from collectives.progress.channels import LocalChannel
+from collectives.progress.engine import ProgressEngine
+from collectives.progress.group import ProcessGroup
+from collectives.runtime import launchers, shutdown
+from collectives.runtime.bootstrap import ProcessBootstrap
 
 _lock = threading.RLock()
 _world: Communicator | None = None
@@ -25,23 +24,23 @@ def _forget_world() -> None:
 os.register_at_fork(after_in_child=_forget_world)
 
 
-def lone_group() -> Group:
-    office = Office(0, 1, LocalLink(0, {}))
-    return Group(office, None, office.new_context(), [0], settings.timeout())
+def lone_group() -> ProcessGroup:
+    engine = ProgressEngine(0, 1, LocalChannel(0, {}))
+    return ProcessGroup(engine, None, engine.new_context(), [0], settings.timeout())
 
 
 def _alone() -> Communicator:
     group = lone_group()
-    ending.enrol(group.office, None)
-    return Communicator(group, ending.retire_unused)
+    shutdown.enrol(group.engine, None)
+    return Communicator(group, shutdown.retire_unused)
 
 
 def _across(mpi: Any, comm: Any) -> Communicator:
     timeout = settings.timeout()
-    fabric = ProcessFabric(mpi, comm, timeout)
-    ending.enrol(fabric.office, fabric)
+    fabric = ProcessBootstrap(mpi, comm, timeout)
+    shutdown.enrol(fabric.engine, fabric)
     return Communicator(
-        Group(fabric.office, fabric, 0, range(comm.size), timeout), ending.retire_unused
+        ProcessGroup(fabric.engine, fabric, 0, range(comm.size), timeout), shutdown.retire_unused
     )
 
 
@@ -52,27 +51,27 @@ def world() -> Communicator:
         if _world is None or _world._group.closed:
             settings.validate()
             profile.start()
-            found = launcher.detect()
+            found = launchers.detect()
             if found and found.size > 1:
-                mpi, started = launcher.start_mpi(found, settings.timeout(), ending.give_up)
-                ending.owns_mpi |= started
+                mpi, started = launchers.start_mpi(found, settings.timeout(), shutdown.give_up)
+                shutdown.owns_mpi |= started
             else:  # mpi4py may know of a launcher that we don't
-                mpi = None if ending.forked else launcher.running_mpi()
+                mpi = None if shutdown.forked else launchers.running_mpi()
             _world = _across(mpi, mpi.COMM_WORLD) if mpi and mpi.COMM_WORLD.size > 1 else _alone()
         return _world
 
 
 def from_mpi(mpi_comm: Any) -> Communicator:
     """The ranks of an mpi4py communicator, on a private duplicate of it. Collective."""
-    mpi = launcher.running_mpi()
+    mpi = launchers.running_mpi()
     if mpi is None or not isinstance(mpi_comm, mpi.Intracomm) or not mpi_comm:
-        launcher.load_mpi()
+        launchers.load_mpi()
         raise TypeError(
             "from_mpi needs an mpi4py intracommunicator that this process belongs to, such as "
             f"MPI.COMM_WORLD, while MPI is running; it got {mpi_comm!r}."
         )
     settings.validate()
     profile.start()
-    if (found := launcher.detect()) and found.size != mpi.COMM_WORLD.size:
-        raise launcher.wrong_launcher(found, mpi)
+    if (found := launchers.detect()) and found.size != mpi.COMM_WORLD.size:
+        raise launchers.wrong_launcher(found, mpi)
     return _across(mpi, mpi_comm) if mpi_comm.size > 1 else _alone()

@@ -108,7 +108,7 @@ class Transport:
         return [json.loads(text) for text in texts]
 
 
-class Gate:
+class CallLock:
     """Lets one thread at a time into a group's collectives, and counts them.
 
     Under shm the C extension's board is the gate, and these methods are its fast paths. Here they

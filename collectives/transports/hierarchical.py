@@ -5,7 +5,7 @@ import numpy as np
 from collectives.transports.base import Pieces, Transport
 
 
-class HostsTransport(Transport):
+class HierarchicalTransport(Transport):
     """`everyone` spans the group, `host` this host's members if there are several, and `leaders`
     the first member of each host if this is one. `neighbours` lists this host's members."""
 

@@ -13,7 +13,7 @@ import numpy as np
 from collectives.transports.base import Pieces, Transport
 
 if TYPE_CHECKING:
-    from collectives.progress.group import Group
+    from collectives.progress.group import ProcessGroup
 
 CHUNK_BYTES = 1 << 30  # MPI counts are 32-bit in some libraries
 SPIN_SECONDS = 3e-4
@@ -33,7 +33,9 @@ class MpiTransport(Transport):
 
     name = "mpi"
 
-    def __init__(self, group: "Group", mpi: Any, comm: Any, tag: int, members: list[int]) -> None:
+    def __init__(
+        self, group: "ProcessGroup", mpi: Any, comm: Any, tag: int, members: list[int]
+    ) -> None:
         super().__init__(members.index(group.rank), len(members))
         self._group, self._comm, self._tag = group, comm, tag
         self._test = mpi.Request.Testall
@@ -60,10 +62,10 @@ class MpiTransport(Transport):
                 if now - began < grace:
                     os.sched_yield()
                 else:
-                    group.office.pause(group.office.bell.count, now - began - grace, polled=True)
+                    group.engine.pause(group.engine.bell.count, now - began - grace, polled=True)
         except BaseException:
             for request in receives:
-                if request and not group.office.shut:
+                if request and not group.engine.shut:
                     request.Cancel()
             ABANDONED.extend(requests)
             raise

@@ -20,7 +20,7 @@ from collectives.arrays.devices import Array, Gpu, assign
 from collectives.core.execution import Piece
 from collectives.core.plan import Plan
 from collectives.errors import PeerError
-from collectives.progress.group import Group
+from collectives.progress.group import ProcessGroup
 from collectives.progress.watchdog import Wait
 
 TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64")
@@ -33,7 +33,7 @@ def _binding() -> Any:
     return nccl if nccl.available else None
 
 
-def connect(group: Group, ranks: range, gpus: Sequence[int]) -> "NcclMover | str":
+def connect(group: ProcessGroup, ranks: range, gpus: Sequence[int]) -> "NcclBackend | str":
     """A mover for these local GPUs, or the reason why there can be none. Collective."""
     nccl, runtime = _binding(), sys.modules["cupy"].cuda.runtime
     wish = settings.transport()
@@ -48,12 +48,18 @@ def connect(group: Group, ranks: range, gpus: Sequence[int]) -> "NcclMover | str
         return "NCCL is not installed (it comes with the cuda12 and cuda13 extras)"
     if len(set(identities)) < len(identities) and "nccl" not in wishes:
         return "ranks share a GPU"
-    return NcclMover(nccl, group, ranks, len(identities), gpus, bytes(everyone[0][3]))
+    return NcclBackend(nccl, group, ranks, len(identities), gpus, bytes(everyone[0][3]))
 
 
-class NcclMover:
+class NcclBackend:
     def __init__(
-        self, nccl: Any, group: Group, ranks: range, size: int, gpus: Sequence[int], unique: bytes
+        self,
+        nccl: Any,
+        group: ProcessGroup,
+        ranks: range,
+        size: int,
+        gpus: Sequence[int],
+        unique: bytes,
     ) -> None:
         self._nccl, self._group, self._ranks, self._size = nccl, group, ranks, size
         self._gpus = [Gpu(index) for index in gpus]
@@ -248,7 +254,7 @@ class NcclMover:
         what = "a read of GPU memory, behind a collective"
         wait = Wait("collective", over, group, self._ranks, what, group.addresses, number=number)
         wait.polled = True
-        group.office.wait(wait)
+        group.engine.wait(wait)
 
     def _end(self, failed: bool) -> None:
         if self._drain in places.BEFORE_HOST_WAITS:

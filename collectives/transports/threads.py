@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from collectives.arrays import dtypes
-from collectives.progress.channels import Bell
+from collectives.progress.channels import Notifier
 from collectives.transports.base import WHOLE_BYTES, Pieces, Transport
 
 if TYPE_CHECKING:
-    from collectives.progress.group import Group
+    from collectives.progress.group import ProcessGroup
 
 
 class Table:
     """What the members share: how many rounds each has posted, and their last two postings."""
 
-    def __init__(self, bells: list[Bell]) -> None:
+    def __init__(self, bells: list[Notifier]) -> None:
         self.bells = bells
         self.rounds = [0] * len(bells)
         self.postings: list[list[Any]] = [[None] * len(bells), [None] * len(bells)]
@@ -24,7 +24,7 @@ class Table:
 class ThreadsTransport(Transport):
     name = "threads"
 
-    def __init__(self, group: "Group", table: Table) -> None:
+    def __init__(self, group: "ProcessGroup", table: Table) -> None:
         super().__init__(group.rank, group.size)
         self._group, self._table = group, table
 
@@ -76,14 +76,14 @@ class ThreadsTransport(Transport):
         return True
 
 
-class ThreadFabric:
+class ThreadBootstrap:
     """Connects groups whose members are threads with these bells."""
 
-    def __init__(self, bells: list[Bell]) -> None:
+    def __init__(self, bells: list[Notifier]) -> None:
         self._bells = bells
         self._tables: dict[int, Table] = {}  # of the groups being made
 
-    def connect(self, group: "Group") -> None:
+    def connect(self, group: "ProcessGroup") -> None:
         table = Table([self._bells[address] for address in group.addresses])
         group.transport = ThreadsTransport(group, self._tables.setdefault(group.context, table))
         group.transport.agree(0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from collectives import Communicator
 from collectives.arrays import dtypes
-from collectives.arrays.devices import Place, to_host
+from collectives.arrays.devices import Device, to_host
 
 PERIOD = 251  # of the test data: a prime, so that no misplaced chunk looks right
 
@@ -52,17 +52,17 @@ def _stretch(period: np.ndarray, start: int, count: int) -> np.ndarray:
 
 class Case:
     def __init__(
-        self, name: str, comm: Communicator, size: int, dtype: np.dtype, op: str, place: Place
+        self, name: str, comm: Communicator, size: int, dtype: np.dtype, op: str, device: Device
     ) -> None:
-        self.name, self.comm, self.dtype, self.op, self.place = name, comm, dtype, op, place
+        self.name, self.comm, self.dtype, self.op, self.device = name, comm, dtype, op, device
         shape, n = SHAPES[name], comm.size
         chunks = 1 if shape.sent is None else n
         self.chunk = 0 if name == "barrier" else max(size // dtype.itemsize // chunks, 1)
         self.bytes = self.chunk * chunks * dtype.itemsize
         sent, received = (self.chunk * (n if count is all else 1) for count in shape[:2])
-        self.x = place.put(_stretch(_period(comm.rank, dtype, op), 0, sent))
+        self.x = device.put(_stretch(_period(comm.rank, dtype, op), 0, sent))
         result = dtypes.reduction_dtypes(dtype, op)[1] if shape.reduces else dtype
-        self.out = place.put(np.zeros(received, result))
+        self.out = device.put(np.zeros(received, result))
 
     def ours(self) -> Callable[[], Any]:
         comm, x, out, op = self.comm, self.x, self.out, self.op
@@ -98,7 +98,7 @@ class Case:
 
     def count_wrong(self) -> int:
         """Make the call once more, into a spoilt `out`, and compare every element."""
-        with self.place.scope():
+        with self.device.scope():
             self.out.fill(101)
         result, expected = to_host(self.ours()()), self._expected()
         if expected is None or result is None:
@@ -147,7 +147,7 @@ def raw_nccl(case: Case, nccl: Any, comm: Any) -> Callable[[], Any] | None:
     if kind is None or name == "barrier" or case.out.dtype != case.dtype:
         return None
     x, out, step = case.x.data.ptr, case.out.data.ptr, count * case.dtype.itemsize
-    stream, everyone = case.place.xp.cuda.get_current_stream().ptr, range(size)
+    stream, everyone = case.device.xp.cuda.get_current_stream().ptr, range(size)
 
     def pairwise(dests: Any, sources: Any) -> None:
         nccl.groupStart()

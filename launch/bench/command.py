@@ -17,8 +17,8 @@ import numpy as np
 
 import collectives
 from collectives.arrays import dtypes
-from collectives.arrays.devices import HOST, Place, gpu_count, open_gpu
-from collectives.runtime import launchers as launcher
+from collectives.arrays.devices import CPU, Device, gpu_count, open_gpu
+from collectives.runtime import launchers
 from launch import mpiexec
 from launch.bench import report
 from launch.bench.cases import SHAPES, Case, raw_mpi, raw_nccl
@@ -138,10 +138,10 @@ def _refuse_early(options: argparse.Namespace, local_ranks: int) -> None:
             raise UsageError(str(error)) from None
 
 
-def _peer(options: argparse.Namespace, comm: collectives.Communicator, place: Place) -> Any:
+def _peer(options: argparse.Namespace, comm: collectives.Communicator, device: Device) -> Any:
     """Gives the raw library's call for a case."""
-    if not place.gpu:
-        return partial(raw_mpi, mpi=launcher.running_mpi())
+    if not device.gpu:
+        return partial(raw_mpi, mpi=launchers.running_mpi())
     from cupy.cuda import nccl
 
     unique = comm.broadcast(np.array(list(nccl.get_unique_id()), np.uint8)).tobytes()
@@ -170,7 +170,7 @@ def _progress(total: int, shown: bool) -> Iterator[Callable[[str], None]]:
 def _measure(options: argparse.Namespace, case: Case, peer: Any) -> report.Row:
     comm, raw = case.comm, peer and peer(case)
     calls = [case.ours(), *filter(None, [raw])]
-    ours, *theirs = alternate(comm, calls, options.iters, options.warmup, case.place)
+    ours, *theirs = alternate(comm, calls, options.iters, options.warmup, case.device)
     seconds = statistics.median(ours)
     row = {
         "collective": case.name,
@@ -194,11 +194,11 @@ def _measure(options: argparse.Namespace, case: Case, peer: Any) -> report.Row:
 
 
 def _bench(options: argparse.Namespace, comm: collectives.Communicator) -> int:
-    found, place, gpu = launcher.detect(), HOST, None
+    found, device, gpu = launchers.detect(), CPU, None
     if options.device == "cuda":
-        place = open_gpu((found.local_rank if found else comm.rank) % gpu_count())
-        gpu = place.xp.cuda.runtime.getDeviceProperties(place.index)["name"].decode()
-    peer_name = options.compare and ("NCCL" if place.gpu else "MPI")
+        device = open_gpu((found.local_rank if found else comm.rank) % gpu_count())
+        gpu = device.xp.cuda.runtime.getDeviceProperties(device.index)["name"].decode()
+    peer_name = options.compare and ("NCCL" if device.gpu else "MPI")
     work = [
         (name, size, dtype, op)
         for name in options.collective
@@ -210,20 +210,20 @@ def _bench(options: argparse.Namespace, comm: collectives.Communicator) -> int:
     own = sys.stdout.isatty() and not (found and found.family == "openmpi")
     terminal = os.environ.get("_PARALLEL_DEVICE_TERMINAL", str(int(own))) == "1"
     rows: list[report.Row] = []
-    with place.scope(), _progress(len(work), terminal and comm.rank == 0) as show:
-        peer = options.compare and _peer(options, comm, place)
+    with device.scope(), _progress(len(work), terminal and comm.rank == 0) as show:
+        peer = options.compare and _peer(options, comm, device)
         for name, size, dtype, op in work:
             kind = (
                 dtypes.from_code(dtypes.BFLOAT16_CODE) if dtype == "bfloat16" else np.dtype(dtype)
             )
-            row = _measure(options, Case(name, comm, size, kind, op, place), peer)
+            row = _measure(options, Case(name, comm, size, kind, op, device), peer)
             first = not rows or rows[-1]["collective"] != name
             rows.append(row)
             if comm.rank == 0:
                 show(f"{report.heading(row, peer_name)}\n" * first + report.line(row, peer_name))
     if comm.rank == 0:
         print(report.footer(rows, peer_name), flush=True)
-        facts = report.machine(launcher.running_mpi(), gpu)
+        facts = report.machine(launchers.running_mpi(), gpu)
         if options.json:
             report.write_json(options.json, facts, rows)
         if options.plot:
@@ -232,7 +232,7 @@ def _bench(options: argparse.Namespace, comm: collectives.Communicator) -> int:
 
 
 def main(arguments: Sequence[str]) -> int:
-    options, found = _parse(arguments), launcher.detect()
+    options, found = _parse(arguments), launchers.detect()
     ranks = found.size if found else options.ranks or 2
     _refuse_early(options, found.local_size if found else ranks)
     if found and found.size > 1:

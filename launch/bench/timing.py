@@ -7,25 +7,25 @@ from itertools import repeat
 from typing import Any
 
 from collectives import Communicator
-from collectives.arrays.devices import HOST, Place
+from collectives.arrays.devices import CPU, Device
 
 ROUNDS = 7
 ROUND_SECONDS = 0.01
 
 
-def _round(comm: Communicator, call: Callable[[], Any], iterations: int, place: Place) -> float:
+def _round(comm: Communicator, call: Callable[[], Any], iterations: int, device: Device) -> float:
     """Seconds for one call: a barrier, all iterations back to back, and the mean over ranks."""
-    place.synchronise()
+    device.synchronise()
     comm.barrier()
-    start = place.xp.cuda.get_current_stream().record() if place.gpu else None
+    start = device.xp.cuda.get_current_stream().record() if device.gpu else None
     began = time.perf_counter()
     for _ in repeat(None, iterations):
         call()
     elapsed = time.perf_counter() - began
-    if place.gpu:
-        end = place.xp.cuda.get_current_stream().record()
-        place.synchronise()
-        elapsed = place.xp.cuda.get_elapsed_time(start, end) / 1000
+    if device.gpu:
+        end = device.xp.cuda.get_current_stream().record()
+        device.synchronise()
+        elapsed = device.xp.cuda.get_elapsed_time(start, end) / 1000
     return float(comm.all_reduce(elapsed, "mean")) / iterations
 
 
@@ -34,7 +34,7 @@ def alternate(
     calls: Sequence[Callable[[], Any]],
     iterations: int | None = None,
     warmup: int = 3,
-    place: Place = HOST,
+    device: Device = CPU,
     rounds: int = ROUNDS,
 ) -> list[list[float]]:
     """For each call, its seconds in each round. By default a round lasts about 10 ms."""
@@ -43,10 +43,10 @@ def alternate(
         for _ in range(warmup):
             call()
         count = iterations or 1
-        while not iterations and count * _round(comm, call, count, place) < ROUND_SECONDS / 2:
+        while not iterations and count * _round(comm, call, count, device) < ROUND_SECONDS / 2:
             count *= 3
         counts.append(count)
-    times = [[_round(comm, c, n, place) for c, n in zip(calls, counts)] for _ in range(rounds)]
+    times = [[_round(comm, c, n, device) for c, n in zip(calls, counts)] for _ in range(rounds)]
     return [list(column) for column in zip(*times)]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from collectives.arrays.devices import to_host
 from collectives.errors import is_ours, line_of, summarise
-from collectives.runtime import launchers as launcher
+from collectives.runtime import launchers
 from collectives.runtime.threads import secondariness
 from launch.rank import run_program
 from parallel_device.core.context import LAYERS, Args, Kwargs, Layer, Stack
@@ -55,7 +55,7 @@ class Observer(Layer):
         self._single = False  # whether anything was computed in less than float64
 
     def _is_random(self, tensor: ParallelTensor) -> bool:
-        return id(tensor) in self._random or tensor._memory in self._random_memories
+        return id(tensor) in self._random or tensor._storage in self._random_memories
 
     def _record(self, kind: str, what: str, value: Any, excuse: str = "") -> None:
         """`excuse` says why the value needn't equal the serial run's."""
@@ -73,7 +73,7 @@ class Observer(Layer):
     def handle(self, below: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
         operands: list[Any] = []
         substitute((args, kwargs), operands.append)
-        for host in () if op.joint else operands:
+        for host in () if op.collective else operands:
             if isinstance(host, np.ndarray | np.floating):
                 self._record("replica", f"the host value given to {op.bare_name}", host)
         result = descend(below, device, op, args, kwargs)
@@ -85,13 +85,13 @@ class Observer(Layer):
         unseen = op.name == "placed" and bool(inputs) and self._has_own_streams
         random = own_stream or unseen or any(map(self._is_random, inputs))
         if random:
-            self._random_memories.update(target._memory for target in targets)
+            self._random_memories.update(target._storage for target in targets)
         for tensor in outputs:
             self._single |= tensor.dtype.name in ("float32", "complex64", "float16", "bfloat16")
             if random:
                 weakref.finalize(tensor, self._random.pop, id(tensor), None).atexit = False
                 self._random[id(tensor)] = True
-            if tensor.replicated and not op.joint:
+            if tensor.replicated and not op.collective:
                 self._record("replica", f"the result of {op.bare_name}", tensor._parts[0])
         return result
 
@@ -110,7 +110,7 @@ class Observer(Layer):
 
 
 def main(folder: str, program: str) -> None:
-    found = launcher.detect()
+    found = launchers.detect()
     rank = found.rank if found else 0
     np.random.seed(rank)  # unseeded, it differs between ranks; but rank 0 repeats the serial run
     log = open(os.path.join(folder, f"{rank}.jsonl"), "w", buffering=1)

@@ -17,12 +17,12 @@ from collectives.errors import name_ranks, user_line
 from parallel_device.autodiff.primitives import full, marked, shapes_of
 from parallel_device.autodiff.rules.table import CONSTANT, Pullback, rule
 from parallel_device.autodiff.tape import Node, backward
-from parallel_device.core.base_device import Components
+from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import Args, setting
 from parallel_device.core.dispatch import apply
 from parallel_device.core.host_transfer import check_when_read
 from parallel_device.core.ops import primitive
-from parallel_device.core.tensor import Each, ParallelTensor
+from parallel_device.core.tensor import ParallelTensor, PerDevice
 from parallel_device.spmd.communication import ALL_REDUCE
 
 MOST_SAMPLED = 12  # tensors
@@ -34,15 +34,15 @@ Target = tuple[ParallelTensor, Node | None, Any]  # and its cotangent; None for 
 Source = tuple[ParallelTensor, Node | None]
 
 
-@primitive(fresh=True, raw=True, varying=lambda *_: True)
-def sample(values: list[Any], dtype: np.dtype, rank: int, size: int, place: Any) -> Any:
+@primitive(no_alias=True, raw=True, varying=lambda *_: True)
+def sample(values: list[Any], dtype: np.dtype, rank: int, size: int, local: Any) -> Any:
     """A table with a few elements of each value in this device's row. Summed over the devices, it
     shows every device all the rows, so that all reach the same verdict."""
-    if place.gpu:
-        with place.scope():
-            table = place.xp.zeros((size, len(values), PICKS), dtype)
+    if local.gpu:
+        with local.scope():
+            table = local.xp.zeros((size, len(values), PICKS), dtype)
             for column, x in enumerate(values):
-                flat = place.put(x).ravel()
+                flat = local.put(x).ravel()
                 picks = flat[:: max(flat.size // PICKS, 1)][:PICKS]
                 table[rank, column, : picks.size] = picks
             return table.reshape(size, -1)
@@ -80,8 +80,8 @@ def _compare_rows(names: tuple[str, ...], precision: float, line: str, table: np
         )
 
 
-@primitive(joint=True)
-def verify_sample(device: Components, rows: Sequence[Args]) -> list[None]:
+@primitive(collective=True)
+def verify_sample(device: BaseParallelDevice, rows: Sequence[Args]) -> list[None]:
     table, names, precision = rows[0]
     if device.gpus and on_gpu(table):
         check_when_read(partial(_compare_rows, names, precision, user_line()), table)
@@ -109,7 +109,7 @@ def _summed(
             named = [named[i * (len(named) - 1) // (MOST_SAMPLED - 1)] for i in range(MOST_SAMPLED)]
         names, values = zip(*named)
         dtype = np.dtype(np.float32 if leaves and leaves[0].dtype.itemsize <= 4 else np.float64)
-        where = Each(list(device.local_ids)), device.size, Each(device.places)
+        where = PerDevice(list(device.local_ids)), device.size, PerDevice(device.local_devices)
         leaves.append(apply(sample, (list(values), dtype, *where)))
         paths.append("a sample")
     totals = apply(ALL_REDUCE, (leaves, "sum", None, tuple(paths), "a gradient")) if leaves else []

@@ -10,11 +10,11 @@ from parallel_device.autodiff.primitives import alias, marked, shapes_of, stoppe
 from parallel_device.autodiff.rules.table import GradientError
 from parallel_device.autodiff.tape import Node, Recorder
 from parallel_device.autodiff.tracker import is_real
-from parallel_device.core import pytree as nests
+from parallel_device.core import pytree
 from parallel_device.core.context import LAYERS, Args, Kwargs, setting
 from parallel_device.core.dispatch import apply
 from parallel_device.core.tensor import WEAK, ParallelTensor, VaryingError, find
-from parallel_device.spmd.default_device import Lift
+from parallel_device.spmd.default_device import DefaultDevice
 
 
 def _require_real(x: ParallelTensor, what: str) -> ParallelTensor:
@@ -26,8 +26,8 @@ def _require_real(x: ParallelTensor, what: str) -> ParallelTensor:
     return x
 
 
-def _require_tensors(nest: Any, what: str) -> tuple[list[ParallelTensor], nests.Structure]:
-    leaves, structure = nests.flatten(nest)
+def _require_tensors(nest: Any, what: str) -> tuple[list[ParallelTensor], pytree.Structure]:
+    leaves, structure = pytree.flatten(nest)
     for leaf in leaves:
         if type(leaf) is not ParallelTensor:
             raise TypeError(
@@ -59,14 +59,14 @@ class Tape:
         """Follow these tensors from now on."""
         for tensor in _require_tensors(x, "watch")[0]:
             _require_real(tensor, "A watched tensor")
-            node = self._recorder.mark_of(tensor) or self._recorder.source(tensor)
+            node = self._recorder.node_of(tensor) or self._recorder.source(tensor)
             self._watched.setdefault(id(tensor), (tensor, node))
 
     def _node(self, tensor: ParallelTensor) -> Node | None:
         return (
             self._watched[id(tensor)][1]
             if id(tensor) in self._watched
-            else self._recorder.mark_of(tensor)
+            else self._recorder.node_of(tensor)
         )
 
     def gradient(self, target: Any, sources: Any) -> Any:
@@ -75,7 +75,7 @@ class Tape:
         A replicated target gives the serial program's gradient; a varying one, each device's share.
         """
         targets = [
-            (y, self._recorder.mark_of(y), None) for y in _require_tensors(target, "gradient")[0]
+            (y, self._recorder.node_of(y), None) for y in _require_tensors(target, "gradient")[0]
         ]
         leaves, structure = _require_tensors(sources, "gradient")
         for y, _, _ in targets:
@@ -84,10 +84,10 @@ class Tape:
         return structure.build(gradients(targets, nodes, last=False))
 
 
-def _source(lift: Lift, value: Any) -> ParallelTensor:
+def _source(default: DefaultDevice, value: Any) -> ParallelTensor:
     """A tensor of its own, so that the same one closed over or passed twice is told apart."""
-    if type(value) is not ParallelTensor or lift.plain:
-        return _require_real(lift.tensor(value), "An argument to differentiate by")
+    if type(value) is not ParallelTensor or default.plain:
+        return _require_real(default.tensor(value), "An argument to differentiate by")
     _require_real(value, "An argument to differentiate by")
     weak = type(value._parts[0]) in WEAK
     return apply(marked, (value, not value.replicated)) if weak else apply(alias, (value,))
@@ -104,11 +104,11 @@ class _Recording:
         chosen: Sequence[int],
         has_aux: bool,
     ) -> None:
-        leaves, self.inputs = nests.flatten(tuple(args[i] for i in chosen))
-        self.lift = lift = Lift(leaves + find((args, kwargs), []))
+        leaves, self.inputs = pytree.flatten(tuple(args[i] for i in chosen))
+        self.default = default = DefaultDevice(leaves + find((args, kwargs), []))
         recorder, own = Recorder(), list(args)
-        with lift.entered():
-            tensors = [_source(lift, leaf) for leaf in leaves]
+        with default.entered():
+            tensors = [_source(default, leaf) for leaf in leaves]
             self.sources = [(tensor, recorder.source(tensor)) for tensor in tensors]
             for position, value in zip(chosen, self.inputs.build(tensors)):
                 own[position] = value
@@ -117,22 +117,22 @@ class _Recording:
                 if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                     raise TypeError("With has_aux=True, the function must return (value, aux).")
                 self.value, self.aux = tuple(result) if has_aux else (result, result)
-                leaves, self.outputs = nests.flatten(self.value)
-                outputs = [lift.tensor(y) for y in leaves]
-                self.targets = [(y, recorder.mark_of(y, LAYERS.get()[:-1])) for y in outputs]
+                leaves, self.outputs = pytree.flatten(self.value)
+                outputs = [default.tensor(y) for y in leaves]
+                self.targets = [(y, recorder.node_of(y, LAYERS.get()[:-1])) for y in outputs]
 
     def pull(self, cotangents: Sequence[Any], last: bool) -> Any:
         targets = [
             (y, node, g) for (y, node), g in zip(self.targets, cotangents) if is_real(y.dtype)
         ]
         varying = not all(y.replicated for y, _, _ in targets)
-        with self.lift.entered():
+        with self.default.entered():
             found = gradients(targets, self.sources, last)
             filled = [
                 apply(marked, (zeros_like(x), varying or not x.replicated)) if g is None else g
                 for g, (x, _) in zip(found, self.sources)
             ]
-        return self.lift.results(self.inputs.build(filled))
+        return self.default.results(self.inputs.build(filled))
 
 
 def _positions(argnums: Any, count: int) -> list[int]:
@@ -162,7 +162,7 @@ def value_and_grad(
             )
         _require_real(call.targets[0][0], "The function's value")
         grads = call.pull([None], last=True)
-        value = call.lift.results((call.value, call.aux) if has_aux else call.value)
+        value = call.default.results((call.value, call.aux) if has_aux else call.value)
         return value, grads[0] if isinstance(argnums, int) else grads
 
     return differentiated
@@ -182,9 +182,11 @@ def grad(
     return differentiated
 
 
-def _direction(lift: Lift, value: Any, like: ParallelTensor, what: str) -> ParallelTensor:
+def _direction(
+    default: DefaultDevice, value: Any, like: ParallelTensor, what: str
+) -> ParallelTensor:
     """A tangent or cotangent for `like`."""
-    tensor = lift.tensor(value)
+    tensor = default.tensor(value)
     given, expected = shapes_of(tensor).values, shapes_of(like).values
     if given != expected:
         raise ValueError(f"A {what} has the shapes {given}, but its value has {expected}.")
@@ -194,10 +196,10 @@ def _direction(lift: Lift, value: Any, like: ParallelTensor, what: str) -> Paral
 def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], Any]]:
     """`f(*primals)`, and a function from its cotangent to a tuple of the primals' cotangents."""
     call = _Recording(f, primals, {}, range(len(primals)), False)
-    lift = call.lift
+    default = call.default
 
     def pullback(cotangent: Any) -> Any:
-        given = nests.flatten_like(call.outputs, cotangent, "A result and its cotangent")
+        given = pytree.flatten_like(call.outputs, cotangent, "A result and its cotangent")
         cotangents = []
         for value, (y, _) in zip(given, call.targets):
             if y.replicated and type(value) is ParallelTensor and not value.replicated:
@@ -205,41 +207,41 @@ def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], Any]
                     "A replicated result is one value, and needs a replicated cotangent, but this "
                     "one varies. Combine it with par.all_reduce first."
                 )
-            with lift.entered():
+            with default.entered():
                 cotangents.append(
-                    _direction(lift, value, y, "cotangent") if is_real(y.dtype) else None
+                    _direction(default, value, y, "cotangent") if is_real(y.dtype) else None
                 )
         return call.pull(cotangents, last=False)
 
-    return lift.results(call.value), pullback
+    return default.results(call.value), pullback
 
 
 def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     """`f(*primals)`, and its derivative in the direction `tangents`."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("primals and tangents must be tuples, with an item for each argument.")
-    leaves, inputs = nests.flatten(tuple(primals))
-    given = nests.flatten_like(inputs, tuple(tangents), "primals and tangents")
-    lift, forward = Lift(leaves + given), Forward()
-    with lift.entered():
-        sources = [_source(lift, leaf) for leaf in leaves]
-        directions = [_direction(lift, t, x, "tangent") for t, x in zip(given, sources)]
+    leaves, inputs = pytree.flatten(tuple(primals))
+    given = pytree.flatten_like(inputs, tuple(tangents), "primals and tangents")
+    default, forward = DefaultDevice(leaves + given), Forward()
+    with default.entered():
+        sources = [_source(default, leaf) for leaf in leaves]
+        directions = [_direction(default, t, x, "tangent") for t, x in zip(given, sources)]
         for source, direction in zip(sources, directions):
             forward.follow(source, direction)
         below = LAYERS.get()
         with setting(LAYERS, (*below, forward)):
             value = f(*inputs.build(sources))
-        leaves, outputs = nests.flatten(value)
+        leaves, outputs = pytree.flatten(value)
         varying, results = not all(t.replicated for t in directions), []
-        for y in map(lift.tensor, leaves):
-            tangent = forward.mark_of(y, below)
+        for y in map(default.tensor, leaves):
+            tangent = forward.node_of(y, below)
             tangent = zeros_like(y) if tangent is None else tangent
             results.append(apply(marked, (tangent, varying or not y.replicated)))
-    return lift.results(value), lift.results(outputs.build(results))
+    return default.results(value), default.results(outputs.build(results))
 
 
 def stop_gradient(x: Any) -> Any:
     """The same values, with no gradient flowing back through them."""
-    return nests.map_nest(
+    return pytree.map_nest(
         lambda leaf: apply(stopped, (leaf,)) if type(leaf) is ParallelTensor else leaf, x
     )

@@ -9,24 +9,24 @@ from parallel_device.autodiff.api import grad, jvp
 from parallel_device.autodiff.primitives import shapes_of
 from parallel_device.autodiff.rules.table import GradientError
 from parallel_device.autodiff.tracker import is_real
-from parallel_device.core import pytree as nests
+from parallel_device.core import pytree
 from parallel_device.core.dispatch import apply
 from parallel_device.core.ops import primitive
-from parallel_device.core.tensor import Each, ParallelTensor
+from parallel_device.core.tensor import ParallelTensor, PerDevice
 from parallel_device.spmd.communication import all_reduce
-from parallel_device.spmd.default_device import Lift
+from parallel_device.spmd.default_device import DefaultDevice
 
 STEP = 1e-6
 TOLERANCE = 1e-4
 
 
-@primitive(fresh=True, on_host=True)
+@primitive(no_alias=True, on_host=True)
 def _noise(shape: tuple[int, ...], seed: int, rank: int) -> Any:
     return np.random.default_rng([seed, rank]).standard_normal(shape)
 
 
 def _like(x: ParallelTensor, seed: int) -> ParallelTensor:
-    ranks = 0 if x.replicated else Each(list(x._device.local_ids), varying=True)
+    ranks = 0 if x.replicated else PerDevice(list(x._device.local_ids), varying=True)
     return apply(_noise, (shapes_of(x), seed, ranks), device=x._device)
 
 
@@ -37,10 +37,10 @@ def _inner(a: ParallelTensor, b: Any) -> ParallelTensor:
 
 
 def _check(
-    f: Callable[..., Any], xs: list[ParallelTensor], order: int, lift: Lift, depth: int
+    f: Callable[..., Any], xs: list[ParallelTensor], order: int, default: DefaultDevice, depth: int
 ) -> None:
     def scalar(*inputs: Any) -> Any:
-        ys = [y for y in map(lift.tensor, nests.flatten(f(*inputs))[0]) if is_real(y.dtype)]
+        ys = [y for y in map(default.tensor, pytree.flatten(f(*inputs))[0]) if is_real(y.dtype)]
         return sum(_inner(y, _like(y, 1000 * depth + i)) for i, y in enumerate(ys))
 
     everything = tuple(range(len(xs)))
@@ -71,7 +71,7 @@ def _check(
                     f"differences give {expected:.8g}."
                 )
     if depth < order:
-        _check(grad(scalar, everything), xs, order, lift, depth + 1)
+        _check(grad(scalar, everything), xs, order, default, depth + 1)
 
 
 def check_gradients(f: Callable[..., Any], args: Sequence[Any], order: int = 1) -> None:
@@ -79,12 +79,12 @@ def check_gradients(f: Callable[..., Any], args: Sequence[Any], order: int = 1) 
     differences. They are taken in float64; arguments that aren't floating-point stay fixed."""
     if not isinstance(args, tuple | list) or not isinstance(order, int) or order < 1:
         raise TypeError("Pass the arguments as a tuple, and an order of 1 or more.")
-    leaves, structure = nests.flatten(tuple(args))
-    lift = Lift(leaves)
+    leaves, structure = pytree.flatten(tuple(args))
+    default = DefaultDevice(leaves)
     chosen = [
         i
         for i, x in enumerate(leaves)
-        if is_real((x if nests.is_array(x) else np.asarray(x)).dtype)
+        if is_real((x if pytree.is_array(x) else np.asarray(x)).dtype)
     ]
     if not chosen:
         raise TypeError("check_gradients needs a floating-point argument to differentiate by.")
@@ -93,5 +93,7 @@ def check_gradients(f: Callable[..., Any], args: Sequence[Any], order: int = 1) 
         changed = dict(zip(chosen, values))
         return f(*structure.build([changed.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
-    with lift.entered():
-        _check(flat, [lift.tensor(leaves[i]).astype(np.float64) for i in chosen], order, lift, 1)
+    with default.entered():
+        _check(
+            flat, [default.tensor(leaves[i]).astype(np.float64) for i in chosen], order, default, 1
+        )

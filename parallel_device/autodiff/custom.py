@@ -10,8 +10,8 @@ from parallel_device.autodiff.api import stop_gradient
 from parallel_device.autodiff.primitives import full, marked, shapes_of, spread, stopped
 from parallel_device.autodiff.rules.collective import sum_over_devices
 from parallel_device.autodiff.rules.table import GradientError, Pullbacks, rule
-from parallel_device.autodiff.tracker import Follower
-from parallel_device.core import pytree as nests
+from parallel_device.autodiff.tracker import Tracker
+from parallel_device.core import pytree
 from parallel_device.core.context import LAYERS
 from parallel_device.core.dispatch import apply
 from parallel_device.core.ops import Op
@@ -25,15 +25,15 @@ class Custom:
 
     again: Callable[[], Any]  # calls it on its real arguments
     backward: Callable[..., Any]
-    inputs: nests.Structure
+    inputs: pytree.Structure
     leaves: list[Any]
-    outputs: nests.Structure
+    outputs: pytree.Structure
     ys: list[ParallelTensor]
 
 
 def _followed(values: Any) -> bool:
-    followers = [layer for layer in LAYERS.get() if isinstance(layer, Follower)]
-    return any(f.mark_of(t) is not None for f in followers for t in tensors_in(values))
+    followers = [layer for layer in LAYERS.get() if isinstance(layer, Tracker)]
+    return any(f.node_of(t) is not None for f in followers for t in tensors_in(values))
 
 
 def _call_backward(call: Custom, backward: Callable[..., Any], cotangents: list[Any]) -> list[Any]:
@@ -88,7 +88,7 @@ def _join(ys: list[Any], xs: list[Any], call: Custom) -> list[Any]:
     return [stopped.function(y) for y in ys]
 
 
-JOIN = Op("custom_gradient", _join, fresh=True, ours=True)
+JOIN = Op("custom_gradient", _join, no_alias=True, ours=True)
 
 
 @rule(JOIN, lists=True)
@@ -104,12 +104,12 @@ def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(f)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        leaves, inputs = nests.flatten(args)
+        leaves, inputs = pytree.flatten(args)
         tensors = tensors_in(leaves) if LAYERS.get() else []
         result = f(*(stop_gradient(args) if tensors else args), **kwargs)
         if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
             raise TypeError("A function with a custom_gradient must return (y, backward).")
-        values, outputs = nests.flatten(result[0])
+        values, outputs = pytree.flatten(result[0])
         if _followed(values):
             raise GradientError(
                 f"{getattr(f, '__name__', 'The function')} has a custom gradient, but uses a "

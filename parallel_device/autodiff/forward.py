@@ -5,7 +5,7 @@ from typing import Any
 from parallel_device.autodiff.primitives import shapes_of, spread, zeros_like
 from parallel_device.autodiff.rules.table import GradientError, Rule
 from parallel_device.autodiff.tape import Recorder, backward, fit
-from parallel_device.autodiff.tracker import Edge, Follower
+from parallel_device.autodiff.tracker import Edge, Tracker
 from parallel_device.core.context import LAYERS, Args, Kwargs, Stack, setting
 from parallel_device.core.dispatch import apply
 from parallel_device.core.ops import Op
@@ -13,7 +13,7 @@ from parallel_device.core.tensor import ParallelTensor, tensors_in
 from parallel_device.spmd.sharding import on_device
 
 
-class Forward(Follower):
+class Forward(Tracker):
     noun = "a jvp"
 
     def link(
@@ -62,6 +62,6 @@ def _transposed(edges: list[Edge], outputs: list[ParallelTensor], several: bool)
             function(probes if several else probes[0], *saved) for (function, *saved), _ in edges
         ]
     for g, (_, tangent) in zip(pulled, edges):
-        if g is not None and (node := recorder.mark_of(g)):
+        if g is not None and (node := recorder.node_of(g)):
             seeds.append((node, apply(spread, (tangent, shapes_of(g)))))
     return backward(seeds, nodes, last=True)

@@ -17,7 +17,7 @@ from parallel_device.core.context import LAYERS
 from parallel_device.core.dispatch import apply
 from parallel_device.core.gpu import module_of
 from parallel_device.core.ops import Op, primitive
-from parallel_device.core.tensor import WEAK, Each, ParallelTensor
+from parallel_device.core.tensor import WEAK, ParallelTensor, PerDevice
 
 Shape = tuple[int, ...]
 _shape = operator.attrgetter("shape")
@@ -28,9 +28,9 @@ def shapes_of(x: Any) -> Any:
     """A tensor's shapes as an `Each`; a host value's plain shape."""
     if type(x) is not ParallelTensor:
         return np.shape(x)
-    parts, memory = x._parts, x._memory
+    parts, storage = x._parts, x._storage
     values = [()] * len(parts) if type(parts[0]) in WEAK else list(map(_shape, parts))
-    shapes = Each(values, x._varying or (memory is not None and memory.varying))
+    shapes = PerDevice(values, x._varying or (storage is not None and storage.varying))
     for layer in LAYERS.get():
         layer.measured(x, shapes)
     return shapes
@@ -63,28 +63,28 @@ def alias(x: Any) -> Any:
     return x.view() if type(x) is np.ndarray or on_gpu(x) else x
 
 
-@primitive(fresh=True)
+@primitive(no_alias=True)
 def stopped(x: Any) -> Any:
     """A copy that no gradient passes through."""
     return x.copy() if hasattr(x, "flags") else x
 
 
-@primitive(fresh=True, varying=lambda x, varying: varying)
+@primitive(no_alias=True, varying=lambda x, varying: varying)
 def marked(x: Any, varying: bool) -> Any:
     """A copy that is known to be varying, or replicated."""
     return x.copy() if hasattr(x, "flags") else np.asarray(x)[()]
 
 
-@primitive(fresh=True, raw=True)
-def filled(shape: Shape, value: float, dtype: np.dtype, place: Any) -> Any:
-    if place.gpu:
-        with place.scope():
-            return place.xp.full(shape, value, dtype)
+@primitive(no_alias=True, raw=True)
+def filled(shape: Shape, value: float, dtype: np.dtype, local: Any) -> Any:
+    if local.gpu:
+        with local.scope():
+            return local.xp.full(shape, value, dtype)
     return np.full(shape, value, dtype) if shape else dtype.type(value)
 
 
 def full(device: Any, shapes: Any, value: float, dtype: np.dtype) -> ParallelTensor:
-    return apply(filled, (shapes, value, dtype, Each(device.places)), device=device)
+    return apply(filled, (shapes, value, dtype, PerDevice(device.local_devices)), device=device)
 
 
 def zeros_like(x: ParallelTensor) -> ParallelTensor:
@@ -130,7 +130,7 @@ def is_basic(index: Any) -> bool:
     )
 
 
-@primitive(fresh=True)
+@primitive(no_alias=True)
 def scatter(g: Any, index: Any, shape: Shape) -> Any:
     """Zeros of this shape, with `g` added at `index`: the transpose of indexing."""
     xp = module_of(g)
@@ -142,7 +142,7 @@ def scatter(g: Any, index: Any, shape: Shape) -> Any:
     return total
 
 
-@primitive(fresh=True)
+@primitive(no_alias=True)
 def kept_if(g: Any, keep: bool, shape: Shape) -> Any:
     """`g` where `keep`, which is per device; elsewhere zeros, in a shape of their own."""
     return g.copy() if keep else module_of(g).zeros(shape, g.dtype)

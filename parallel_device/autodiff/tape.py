@@ -12,15 +12,15 @@ import numpy as np
 from collectives.arrays.devices import on_gpu
 from parallel_device.autodiff.primitives import alias, shapes_of, sum_to
 from parallel_device.autodiff.rules.table import GradientError, Rule
-from parallel_device.autodiff.tracker import Edge, Follower
+from parallel_device.autodiff.tracker import Edge, Tracker
 from parallel_device.core.context import CURRENT, LAYERS, Args, Kwargs, Stack, setting
 from parallel_device.core.dispatch import apply, component
 from parallel_device.core.ops import Op
 from parallel_device.core.tensor import (
-    Each,
     ParallelTensor,
-    memory_of,
+    PerDevice,
     new_tensor,
+    storage_of,
     substitute,
     tensors_in,
     version_of,
@@ -47,7 +47,7 @@ class Step:
 Node = tuple[Step, int]  # a step's result
 
 
-class Recorder(Follower):
+class Recorder(Tracker):
     def source(self, tensor: ParallelTensor) -> Node:
         node = (Step(alias, [], tensor), 0)
         self.follow(tensor, node)
@@ -63,20 +63,20 @@ class Recorder(Follower):
         out: Any,
     ) -> list[Node]:
         step = Step(op, edges, out)
-        for index, (pullback, mark) in enumerate(edges):
+        for index, (pullback, node) in enumerate(edges):
             if len(pullback) > 1:
-                edges[index] = (self._keep(step, pullback), mark)
+                edges[index] = (self._keep(step, pullback), node)
         return [(step, index) for index in range(len(step.forms))] if step.several else [(step, 0)]
 
     def _keep(self, step: Step, value: Any) -> Any:
         """What a pullback saves, with host arrays copied and tensors' versions noted."""
         kind = type(value)
         if kind is ParallelTensor:
-            if value._memory in self._writes and id(value) in self._views:
+            if value._storage in self._writes and id(value) in self._views:
                 value = value.copy()  # a slice of an array that is being filled in
-            memory = memory_of(value)
-            memory.saved = True
-            step.saved.append((value, memory.version))
+            storage = storage_of(value)
+            storage.saved = True
+            step.saved.append((value, storage.version))
             return value
         if kind is tuple or kind is list:
             return kind([v if type(v) in _PLAIN else self._keep(step, v) for v in value])
@@ -85,10 +85,10 @@ class Recorder(Follower):
         return value.copy() if isinstance(value, np.ndarray) or on_gpu(value) else value
 
 
-_PLAIN = {Each, int, float, bool, str, type(None), FunctionType}
+_PLAIN = {PerDevice, int, float, bool, str, type(None), FunctionType}
 
 
-def fit(g: ParallelTensor, form: tuple[Each, np.dtype]) -> ParallelTensor:
+def fit(g: ParallelTensor, form: tuple[PerDevice, np.dtype]) -> ParallelTensor:
     """Sum and cast a cotangent to its value's shapes and dtype."""
     shapes, dtype = form
     own = shapes_of(g)
@@ -131,15 +131,15 @@ class _Pass:
         cotangents[index] = new_tensor(self._device, parts, True)
 
     def _pull(self, step: Step, g: Any) -> None:
-        for (function, *saved), mark in step.edges:
+        for (function, *saved), node in step.edges:
             pulled = function(g, *saved)
-            for node, piece in zip(mark, pulled) if type(mark) is list else ((mark, pulled),):
-                if node is not None and piece is not None:
-                    self.add(node, piece)
+            for item, piece in zip(node, pulled) if type(node) is list else ((node, pulled),):
+                if item is not None and piece is not None:
+                    self.add(item, piece)
 
     def _pull_arrays(self, step: Step, g: Any) -> None:
         device = self._device
-        for pullback, mark in step.edges:
+        for pullback, node in step.edges:
             function, arguments = pullback[0], (g, *pullback[1:])
             if device.count == 1:
                 pulled = [function(*component(arguments, 0, []))]
@@ -148,13 +148,13 @@ class _Pass:
                 size = sum(x.size for x in rows[0] if type(x) is np.ndarray)
                 large = size >= step.op.threaded_from
                 pulled = device.on_each(partial(_call_row, function, rows), large)
-            if type(mark) is not list:
+            if type(node) is not list:
                 if pulled[0] is not None:
-                    self._add_arrays(mark, pulled)
+                    self._add_arrays(node, pulled)
                 continue
-            for node, parts in zip(mark, zip(*pulled)):
-                if node is not None and parts[0] is not None:
-                    self._add_arrays(node, list(parts))
+            for item, parts in zip(node, zip(*pulled)):
+                if item is not None and parts[0] is not None:
+                    self._add_arrays(item, list(parts))
 
     def run(self, found: dict[Step, list[Any]], last: bool) -> None:
         while self._queue:
@@ -173,7 +173,7 @@ class _Pass:
             if step.op.name == "custom_gradient":
                 with setting(CURRENT, self._current):
                     self._pull(step, g)
-            elif self._bare and not step.op.joint:
+            elif self._bare and not step.op.collective:
                 self._pull_arrays(step, g)
             elif step.edges:
                 self._pull(step, g)

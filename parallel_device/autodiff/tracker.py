@@ -29,15 +29,15 @@ from parallel_device.core.context import LAYERS, Args, Kwargs, Layer, Stack, set
 from parallel_device.core.dispatch import apply, descend
 from parallel_device.core.ops import GETITEM, SETITEM, Op
 from parallel_device.core.tensor import (
-    Memory,
     ParallelTensor,
+    Storage,
     find,
-    memory_of,
+    storage_of,
     substitute,
     tensors_in,
 )
 
-Marks = dict[int, Any]  # by the id of each followed argument
+Nodes = dict[int, Any]  # by the id of each followed argument
 Edge = tuple[
     Pullback, Any
 ]  # and the argument's mark, or for a list its items' (None if unfollowed)
@@ -67,14 +67,14 @@ def _wants_array(op: Op, first: Any) -> bool:
     return not lists and bool(tensors_in(first))
 
 
-class Follower(Layer):
+class Tracker(Layer):
     noun = "a tape"
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[Any, Any, int]] = {}  # weak reference, mark, writes seen
         self._views: dict[int, tuple[Any, Op, Args, Kwargs]] = {}
-        self._writes: dict[Memory | None, int] = {}
-        self._tainted: set[Memory | None] = set()  # followed values were written there
+        self._writes: dict[Storage | None, int] = {}
+        self._tainted: set[Storage | None] = set()  # followed values were written there
 
     def __del__(self) -> None:
         """The tables refer to themselves through their callbacks, and hold saved arrays."""
@@ -93,16 +93,16 @@ class Follower(Layer):
         """The marks of the tensors in `out`, in order."""
         raise NotImplementedError
 
-    def follow(self, tensor: ParallelTensor, mark: Any) -> None:
+    def follow(self, tensor: ParallelTensor, node: Any) -> None:
         key = id(tensor)
         reference = weakref.ref(tensor, partial(self._entries.pop, key))
-        self._entries[key] = (reference, mark, self._writes.get(tensor._memory, 0))
+        self._entries[key] = (reference, node, self._writes.get(tensor._storage, 0))
 
-    def mark_of(self, tensor: ParallelTensor, below: Stack = ()) -> Any:
+    def node_of(self, tensor: ParallelTensor, below: Stack = ()) -> Any:
         entry = self._entries.get(id(tensor))
-        if not self._writes or (writes := self._writes.get(tensor._memory, 0)) == 0:
+        if not self._writes or (writes := self._writes.get(tensor._storage, 0)) == 0:
             return entry and entry[1]
-        if entry[2] == writes if entry else tensor._memory not in self._tainted:
+        if entry[2] == writes if entry else tensor._storage not in self._tainted:
             return entry and entry[1]
         if id(tensor) not in self._views:
             raise GradientError(
@@ -111,12 +111,12 @@ class Follower(Layer):
                 "view before writing to it."
             )
         _, op, args, kwargs = self._views[id(tensor)]
-        mark = self.mark_of(self.handle(below, None, op, args, kwargs), below)
-        self.follow(tensor, mark)
-        return mark
+        node = self.node_of(self.handle(below, None, op, args, kwargs), below)
+        self.follow(tensor, node)
+        return node
 
     def escape(self, tensor: ParallelTensor, how: str) -> None:
-        if self.mark_of(tensor) is not None:
+        if self.node_of(tensor) is not None:
             raise GradientError(
                 f"{how} would cut this tensor loose from {self.noun} that follows it, and the "
                 "gradient would be wrong. If that is what you want, pass par.stop_gradient(x); or "
@@ -124,34 +124,36 @@ class Follower(Layer):
             )
 
     def handle(self, below: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        marks = {}
+        nodes = {}
         for item in find((args, kwargs) if kwargs else args, []):
             if self._writes and type(item) is ParallelTensor:
-                if (mark := self.mark_of(item, below)) is not None:
-                    marks[id(item)] = mark
+                if (node := self.node_of(item, below)) is not None:
+                    nodes[id(item)] = node
             elif (entry := self._entries.get(id(item))) and entry[1] is not None:
-                marks[id(item)] = entry[1]
+                nodes[id(item)] = entry[1]
         if (kwargs or len(args) > op.harmless) and (targets := op.written(args, kwargs)):
-            return self._write(below, device, op, args, kwargs, marks, targets)
-        if marks and type(args[0] if args else None) in (list, tuple) and _wants_array(op, args[0]):
+            return self._write(below, device, op, args, kwargs, nodes, targets)
+        if nodes and type(args[0] if args else None) in (list, tuple) and _wants_array(op, args[0]):
             with setting(LAYERS, (*below, self)):  # as in np.mean([a, b])
                 return apply(op, (COMPOSITES[np.array](args[0]), *args[1:]), kwargs)
-        if marks and op.key in COMPOSITES:
+        if nodes and op.key in COMPOSITES:
             with setting(LAYERS, (*below, self)):
                 result = _called(op, COMPOSITES[op.key], args, kwargs)
             if result is not NotImplemented:
                 return result
-        if marks and op.exports:
-            self.escape(next(t for t in tensors_in(args) if id(t) in marks), "par.send")
+        if nodes and op.exports:
+            self.escape(next(t for t in tensors_in(args) if id(t) in nodes), "par.send")
         result = descend(below, device, op, args, kwargs)
-        if type(result) is ParallelTensor and not op.fresh and args:
+        if type(result) is ParallelTensor and not op.no_alias and args:
             if result is args[0]:
                 return result
-            if result._memory is not None and result._memory is getattr(args[0], "_memory", None):
+            if result._storage is not None and result._storage is getattr(
+                args[0], "_storage", None
+            ):
                 reference = weakref.ref(result, partial(self._views.pop, id(result)))
                 self._views[id(result)] = (reference, op, args, kwargs)
-        if marks and op is not stopped:
-            self._derive(below, op, RULES.get(op.key), args, kwargs, marks, result)
+        if nodes and op is not stopped:
+            self._derive(below, op, RULES.get(op.key), args, kwargs, nodes, result)
         return result
 
     def _derive(
@@ -161,7 +163,7 @@ class Follower(Layer):
         rule: Rule | None,
         args: Args,
         kwargs: Kwargs,
-        marks: Marks,
+        nodes: Nodes,
         out: Any,
     ) -> None:
         outputs, real = [out] if type(out) is ParallelTensor else tensors_in(out), []
@@ -176,41 +178,41 @@ class Follower(Layer):
             return  # integers and bools have no slope
         if rule is None:
             raise unsupported(op.bare_name)
-        edges = self._edges(op, rule, args, kwargs, marks, out)
+        edges = self._edges(op, rule, args, kwargs, nodes, out)
         results = self.link(below, op, rule, (args, kwargs), edges, out) if edges else ()
-        for output, has_slope, mark in zip(outputs, real, results):
+        for output, has_slope, node in zip(outputs, real, results):
             if has_slope:
-                self.follow(output, mark)
+                self.follow(output, node)
 
     def _edges(
-        self, op: Op, rule: Rule, args: Args, kwargs: Kwargs, marks: Marks, out: Any
+        self, op: Op, rule: Rule, args: Args, kwargs: Kwargs, nodes: Nodes, out: Any
     ) -> list[Edge]:
         pullbacks, edges = _called(op, rule.pullbacks, (out, *args), kwargs), []
         for position, arg in enumerate(args):
             if type(arg) is ParallelTensor:
-                if (mark := marks.get(id(arg))) is None:
+                if (node := nodes.get(id(arg))) is None:
                     continue
-            elif isinstance(arg, (list, tuple)) and not marks.keys().isdisjoint(
+            elif isinstance(arg, (list, tuple)) and not nodes.keys().isdisjoint(
                 map(id, find(arg, []))
             ):
-                mark = [marks.get(id(item)) for item in arg]
+                node = [nodes.get(id(item)) for item in arg]
             else:
                 continue
             pullback = pullbacks[position] if position < len(pullbacks) else None
-            if pullback is None or (type(mark) is list and not rule.takes_lists):
+            if pullback is None or (type(node) is list and not rule.takes_lists):
                 raise unsupported(f"argument {position} of {op.bare_name}, given in this way")
             if pullback is not CONSTANT:
-                edges.append((pullback, mark))
-        if kwargs and any(id(tensor) in marks for tensor in tensors_in(kwargs)):
+                edges.append((pullback, node))
+        if kwargs and any(id(tensor) in nodes for tensor in tensors_in(kwargs)):
             raise unsupported(f"a keyword argument of {op.bare_name}; try passing it by position")
         return edges
 
     def _count_write(self, target: Any, followed: bool) -> None:
         if type(target) is ParallelTensor:
-            memory = memory_of(target)
-            self._writes[memory] = self._writes.get(memory, 0) + 1
+            storage = storage_of(target)
+            self._writes[storage] = self._writes.get(storage, 0) + 1
             if followed:
-                self._tainted.add(memory)
+                self._tainted.add(storage)
 
     def _write(
         self,
@@ -219,11 +221,11 @@ class Follower(Layer):
         op: Op,
         args: Args,
         kwargs: Kwargs,
-        marks: Marks,
+        nodes: Nodes,
         targets: list[Any],
     ) -> Any:
         target = targets[0]
-        if not marks or not any(
+        if not nodes or not any(
             type(t) is ParallelTensor and t.dtype.kind not in "biu" for t in targets
         ):
             result = descend(below, device, op, args, kwargs)  # into a host array, this raises
@@ -234,7 +236,7 @@ class Follower(Layer):
             with setting(LAYERS, (*below, self)):
                 return apply(op, (*args[:2], COMPOSITES[np.array](args[2])))
         if rule := writer_rule(op):
-            return self._move_into(below, op, rule, args, kwargs, marks)
+            return self._move_into(below, op, rule, args, kwargs, nodes)
         with setting(LAYERS, (*below, self)):
             value = _as_value(op, args, kwargs, targets)
             if not np.can_cast(value.dtype, target.dtype, "same_kind"):
@@ -243,20 +245,20 @@ class Follower(Layer):
         return None if op.name == ".sort" else target
 
     def _move_into(
-        self, below: Stack, op: Op, rule: Rule, args: Args, kwargs: Kwargs, marks: Marks
+        self, below: Stack, op: Op, rule: Rule, args: Args, kwargs: Kwargs, nodes: Nodes
     ) -> None:
         target, parents = args[0], []
         while (view := self._views.get(id(target))) and view[1] is GETITEM:
             target, index = view[2]
-            parents.append((target, index, self.mark_of(target, below)))
+            parents.append((target, index, self.node_of(target, below)))
         target = args[0]
         descend(below, None, op, args, kwargs)
         self._count_write(target, True)
-        self._derive(below, op, rule, args, kwargs, marks, target)
-        for parent, index, mark in parents:
-            marks = {id(parent): mark, id(target): self.mark_of(target, below)}
+        self._derive(below, op, rule, args, kwargs, nodes, target)
+        for parent, index, node in parents:
+            nodes = {id(parent): node, id(target): self.node_of(target, below)}
             self._derive(
-                below, SETITEM, RULES[SETITEM.key], (parent, index, target), {}, marks, parent
+                below, SETITEM, RULES[SETITEM.key], (parent, index, target), {}, nodes, parent
             )
             target = parent
 
@@ -269,8 +271,10 @@ def _as_value(op: Op, args: Args, kwargs: Kwargs, targets: list[Any]) -> Any:
     if len(targets) > 1 or (op.pure is None and op.out_position is None and "out" not in kwargs):
         raise unsupported(f"{op.bare_name}, which writes its argument")
     if op.ufunc not in (np.add, np.subtract):  # a rule may save what the write then overwrites
-        memory = memory_of(target)
-        args = substitute(args, lambda x: x.copy() if getattr(x, "_memory", None) is memory else x)
+        storage = storage_of(target)
+        args = substitute(
+            args, lambda x: x.copy() if getattr(x, "_storage", None) is storage else x
+        )
     if op.pure is not None:
         return apply(op.pure, args)
     where = options.pop("where", True) if op.ufunc else True

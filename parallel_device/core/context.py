@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from collectives.errors import LIBRARIES
 
 if TYPE_CHECKING:
-    from parallel_device.core.base_device import Components
+    from parallel_device.core.base_device import BaseParallelDevice
     from parallel_device.core.ops import Op
-    from parallel_device.core.tensor import Each, ParallelTensor
+    from parallel_device.core.tensor import ParallelTensor, PerDevice
 
 LIBRARIES.add("parallel_device")
 
@@ -34,15 +34,17 @@ class Layer:
     def shown(self, tensor: "ParallelTensor") -> None:
         """A replicated tensor has been turned into text."""
 
-    def measured(self, tensor: "ParallelTensor", shapes: "Each") -> None:
+    def measured(self, tensor: "ParallelTensor", shapes: "PerDevice") -> None:
         """`shapes` are the tensor's, and will be an argument of later ops."""
 
     def read_shape(self, tensor: "ParallelTensor") -> None:
         """Python code has looked at the tensor's shape."""
 
 
-CURRENT: ContextVar["Components | None"] = ContextVar("device", default=None)
-SEAT: ContextVar["Components | None"] = ContextVar("component of device.run", default=None)
+CURRENT: ContextVar["BaseParallelDevice | None"] = ContextVar("device", default=None)
+LOCAL_VIEW: ContextVar["BaseParallelDevice | None"] = ContextVar(
+    "component of device.run", default=None
+)
 LAYERS: ContextVar[Stack] = ContextVar("layers", default=())
 
 

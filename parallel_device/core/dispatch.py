@@ -12,19 +12,19 @@ from collectives import profile
 from collectives.arrays.devices import on_gpu
 from collectives.errors import user_line
 from parallel_device.core import gpu
-from parallel_device.core.base_device import Components
+from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LAYERS, Args, Kwargs, Stack, setting
 from parallel_device.core.host_transfer import to_host_value
 from parallel_device.core.ops import FILES, Op
 from parallel_device.core.results import pack_results
 from parallel_device.core.tensor import (
     WEAK,
-    Each,
     ParallelTensor,
+    PerDevice,
     find,
     is_scalar,
-    memory_of,
     new_tensor,
+    storage_of,
     substitute,
 )
 
@@ -57,7 +57,7 @@ def evaluate(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
     for arg in args:
         kind = type(arg)
         if kind is ParallelTensor:
-            parts, memory = arg._parts, arg._memory
+            parts, storage = arg._parts, arg._storage
             if home is None:
                 home = arg._device
             if (
@@ -66,7 +66,7 @@ def evaluate(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
                 or (len(parts) > 1 and parts[0].size + parts[-1].size >= op.threaded_from)
             ):
                 return evaluate_any(device, op, args, kwargs)
-            varying = varying or arg._varying or (memory is not None and memory.varying)
+            varying = varying or arg._varying or (storage is not None and storage.varying)
             columns.append(parts)
         elif kind in _ATOMS:
             columns.append(repeat(arg))
@@ -86,7 +86,7 @@ def evaluate(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
     return pack_results(home, op, results, varying, tensors, ())
 
 
-def device_of(found: Sequence[Any], device: Any = None) -> Components:
+def device_of(found: Sequence[Any], device: Any = None) -> BaseParallelDevice:
     for item in found:
         if type(item) is ParallelTensor and item._device is not device:
             if device is not None:
@@ -119,7 +119,7 @@ def evaluate_any(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
             note_write(target, varying)
     hosts: list[np.ndarray] = []
     rows = [component(args, index, hosts) for index in range(device.count)]
-    if op.joint:
+    if op.collective:
         results = op.function(device, rows)
     else:
         keywords = [
@@ -130,7 +130,7 @@ def evaluate_any(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
         varying = op.varying(*args)
     elif op.stateful and varying:
         for item in found:  # a generator that has drawn by a varying argument
-            if type(item) is Each:
+            if type(item) is PerDevice:
                 item.varying = True
     return pack_results(device, op, results, varying, tensors, hosts, targets)
 
@@ -139,9 +139,9 @@ def note_write(target: ParallelTensor, varying: bool) -> None:
     """Before the write, since one that fails halfway leaves the components different."""
     if is_scalar(target):
         raise TypeError("This tensor is a scalar, and can't be written. Use np.array(t) for one.")
-    memory = memory_of(target)
-    memory.version += 1
-    memory.varying |= varying
+    storage = storage_of(target)
+    storage.version += 1
+    storage.varying |= varying
 
 
 def component(value: Any, index: int, hosts: list[np.ndarray]) -> Any:
@@ -157,7 +157,7 @@ def component(value: Any, index: int, hosts: list[np.ndarray]) -> Any:
         return items if kind is list else tuple(items)
     if kind is ParallelTensor:
         return value._parts[index]
-    if kind is Each:
+    if kind is PerDevice:
         return value.values[index]
     if kind is slice or kind is dict or isinstance(value, tuple) and hasattr(value, "_fields"):
         return substitute(value, partial(component, index=index, hosts=hosts))
@@ -166,7 +166,9 @@ def component(value: Any, index: int, hosts: list[np.ndarray]) -> Any:
     return value
 
 
-def _is_large(device: Components, op: Op, tensors: list[ParallelTensor], hosts: list[Any]) -> bool:
+def _is_large(
+    device: BaseParallelDevice, op: Op, tensors: list[ParallelTensor], hosts: list[Any]
+) -> bool:
     if device.count == 1:
         return False
     elements = sum(host.size for host in hosts)
@@ -176,7 +178,7 @@ def _is_large(device: Components, op: Op, tensors: list[ParallelTensor], hosts: 
 
 
 def _compute(
-    device: Components, op: Op, rows: list[Args], keywords: list[Kwargs], large: bool
+    device: BaseParallelDevice, op: Op, rows: list[Args], keywords: list[Kwargs], large: bool
 ) -> list[Any]:
     if not op.ours and any(map(_is_callback, (*rows[0], *keywords[0].values()))) or op.on_host:
         if CURRENT.get() is not None:  # it gets plain arrays, and must make plain ones
@@ -194,9 +196,9 @@ def _compute(
     line = user_line() if profile.timeline is not None else ""
 
     def compute(index: int) -> Any:
-        began, place = time.time_ns(), device.places[index]
-        if place.gpu:
-            result = gpu.compute(op, place, rows[index], keywords[index])
+        began, local = time.time_ns(), device.local_devices[index]
+        if local.gpu:
+            result = gpu.compute(op, local, rows[index], keywords[index])
         else:
             result = op.function(*rows[index], **keywords[index])
         if line:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays.devices import Place, assign, on_gpu, to_host
+from collectives.arrays.devices import Device, assign, on_gpu, to_host
 from collectives.errors import warn
 from parallel_device.core.context import Args, Kwargs
 from parallel_device.core.ops import KEEP_0D, METADATA, Op
@@ -55,8 +55,8 @@ def _twin(op: Op, xp: Any) -> Any:
     return None if twin is op.function else twin
 
 
-def _moved(place: Place, value: Any) -> Any:
-    return place.put(value) if isinstance(value, np.ndarray) or on_gpu(value) else value
+def _moved(local: Device, value: Any) -> Any:
+    return local.put(value) if isinstance(value, np.ndarray) or on_gpu(value) else value
 
 
 def _with_host_integers(op: Op, args: Args) -> Args:
@@ -74,10 +74,10 @@ def _with_host_integers(op: Op, args: Args) -> Args:
     return (args[0], *substitute(args[1:], fetch)) if op.bare_name == "reshape" else args
 
 
-def _operands(op: Op, place: Place, args: Args) -> Args:
+def _operands(op: Op, local: Device, args: Args) -> Args:
     count = op.ufunc.nin if op.ufunc else 0 if op.ours or op.name in OWN_ARGUMENTS else 1
     return tuple(
-        place.put(np.asarray(arg))
+        local.put(np.asarray(arg))
         if (position < count or op.name == "setitem" and position == 2)
         and (
             isinstance(arg, list | tuple | range)
@@ -90,27 +90,27 @@ def _operands(op: Op, place: Place, args: Args) -> Args:
     )
 
 
-def compute(op: Op, place: Place, args: Args, kwargs: Kwargs) -> Any:
+def compute(op: Op, local: Device, args: Args, kwargs: Kwargs) -> Any:
     """The op's result on this GPU. Scalars come wrapped in `GpuScalar`."""
     if op.opaque or op.raw or op.ufunc and all(type(arg) in WEAK for arg in args) and op.method:
         return op.function(*args, **kwargs)  # lengths and shapes stay on the host
     if op.name in METADATA and op.name not in ("may_share_memory", "shares_memory"):
         return op.function(*substitute(args, _hollow), **kwargs)
     if op not in _twins:
-        _twins[op] = None if op.on_host else _twin(op, place.xp)
-    with place.scope():
+        _twins[op] = None if op.on_host else _twin(op, local.xp)
+    with local.scope():
         if _twins[op] is not None:
             try:
                 given = _with_host_integers(op, args)
-                moved, named = substitute((given, kwargs), lambda value: _moved(place, value))
-                result = _twins[op](*_operands(op, place, moved), **named)
+                moved, named = substitute((given, kwargs), lambda value: _moved(local, value))
+                result = _twins[op](*_operands(op, local, moved), **named)
             except (TypeError, NotImplementedError, AttributeError, ValueError) as error:
                 # CuPy lacks this argument or dtype; or the call is wrong, and NumPy will say so.
-                result = _through_host(op, place, args, kwargs, error)
+                result = _through_host(op, local, args, kwargs, error)
             else:
                 return _mark_scalars(op, args, result)
         else:
-            result = _through_host(op, place, args, kwargs, None)
+            result = _through_host(op, local, args, kwargs, None)
     return result
 
 
@@ -120,19 +120,19 @@ def _hollow(value: Any) -> Any:
 
 
 def _mark_scalars(op: Op, args: Args, result: Any) -> Any:
-    def mark(array: Any) -> Any:
+    def node(array: Any) -> Any:
         if not on_gpu(array) or array.ndim or any(array is arg for arg in args):
             return array
         if op.name == "getitem":
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
             # CuPy gives a view of one element, which a later write would change.
             return array if any(item is ... for item in index) else GpuScalar(array.copy())
-        return array if op.bare_name in KEEP_0D or not op.fresh and op.ours else GpuScalar(array)
+        return array if op.bare_name in KEEP_0D or not op.no_alias and op.ours else GpuScalar(array)
 
-    return substitute(result, mark)
+    return substitute(result, node)
 
 
-def _through_host(op: Op, place: Place, args: Args, kwargs: Kwargs, why: Exception | None) -> Any:
+def _through_host(op: Op, local: Device, args: Args, kwargs: Kwargs, why: Exception | None) -> Any:
     copies: dict[int, Any] = {}
 
     def fetch(value: Any) -> Any:
@@ -157,7 +157,7 @@ def _through_host(op: Op, place: Place, args: Args, kwargs: Kwargs, why: Excepti
             return written[id(value)]
         if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind in "OSUMm":
             return value
-        array = place.put(value)
+        array = local.put(value)
         return GpuScalar(array) if isinstance(value, np.generic) else array
 
     return substitute(result, store)

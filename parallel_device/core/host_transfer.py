@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays.devices import on_gpu, place_of, to_host
-from parallel_device.core.context import LAYERS, SEAT
+from collectives.arrays.devices import device_of_array, on_gpu, to_host
+from parallel_device.core.context import LAYERS, LOCAL_VIEW
 from parallel_device.core.tensor import WEAK, ParallelTensor, is_scalar, varying_error
 
 MOST_DEFERRED = 1024
@@ -45,9 +45,15 @@ def to_host_value(tensor: ParallelTensor, how: str, smooth: bool = True) -> Any:
     has no gradient to lose."""
     if smooth:
         escape(tensor, how)
-    seat, index = SEAT.get(), 0
-    if seat is not None and seat is not tensor._device and seat.team is tensor._device.team:
-        index = tensor._device.local_ids.index(seat.local_ids[0])  # closed over, in device.run
+    local_view, index = LOCAL_VIEW.get(), 0
+    if (
+        local_view is not None
+        and local_view is not tensor._device
+        and local_view.team is tensor._device.team
+    ):
+        index = tensor._device.local_ids.index(
+            local_view.local_ids[0]
+        )  # closed over, in device.run
     elif not tensor.replicated:
         raise varying_error(how)
     run_deferred_checks()
@@ -68,7 +74,7 @@ def lend(part: Any, writable: bool) -> Any:
     if writable:
         return part
     if on_gpu(part):
-        return place_of(part).put(part, copy=True)
+        return device_of_array(part).put(part, copy=True)
     view = part.view()
     view.flags.writeable = False
     return view

@@ -135,7 +135,7 @@ def _base(self: ParallelTensor) -> ParallelTensor | None:
     if all(a is b for a, b in zip(bases, self._parts)) or not hasattr(bases[0], "dtype"):
         return None
     base = new_tensor(self._device, bases, self._varying)
-    base._memory = self._memory
+    base._storage = self._storage
     return base
 
 
@@ -195,7 +195,7 @@ def _install() -> None:
     for name, ufunc in ARITHMETIC.items():
         op = operator_op(getattr(operator, f"__{name}__"), ufunc)
         in_place = Op(f"i{name}", getattr(operator, f"__i{name}__"), ufunc=ufunc, writes=0, pure=op)
-        in_place.method = in_place.fresh = True
+        in_place.method = in_place.no_alias = True
         _give(f"__{name}__", _binary(op))
         _give(f"__r{name}__", _reflected(op))
         _give(f"__i{name}__", _in_place(in_place, op))

@@ -78,7 +78,7 @@ class Op:
     function: Callable[..., Any]  # takes one component's arguments
     key: Any = None  # the function that it is another spelling of; rules are found by this
     ufunc: Any = None
-    fresh: bool = False  # its results never share memory with its arguments
+    no_alias: bool = False  # its results never share memory with its arguments
     simple: bool = False  # also, it gives one array or scalar, and writes only into `out`
     transparent: bool = False  # its result is its argument
     writes: int | None = None  # the position of an argument that it always writes
@@ -94,7 +94,7 @@ class Op:
     stateful: bool = False  # has effects, so it is never dropped or computed ahead
     # A joint op is called once, as function(device, rows), with each component's arguments as a
     # row, and returns each one's result.
-    joint: bool = False
+    collective: bool = False
     varying: Callable[..., bool] | None = None  # marks the results, in place of the usual rule
     # From the device, its first argument's (dtype, shape)s and its row: a quicker function.
     prepare: Callable[..., Any] | None = None
@@ -105,7 +105,9 @@ class Op:
 
     def __post_init__(self) -> None:
         self.key = self.key or self.function
-        special = self.joint or self.stateful or self.on_host or self.varying or self.name in FILES
+        special = (
+            self.collective or self.stateful or self.on_host or self.varying or self.name in FILES
+        )
         if not (special or self.writes is not None or self.name in WRITE_FIRST_IF):
             self.harmless = 64 if self.out_position is None else self.out_position
 
@@ -159,7 +161,7 @@ def _describe(name: str, function: Any, model: Any, **facts: Any) -> Op:
         writes=0 if name in WRITE_FIRST else None,
         out_position=_out_position(name, model),
         threaded_from=_threshold(name.lstrip(".")),
-        **{"fresh": name.lstrip(".") in FRESH, **facts},
+        **{"no_alias": name.lstrip(".") in FRESH, **facts},
     )
 
 
@@ -170,7 +172,7 @@ def function_op(function: Any) -> Op:
     if (op := _known.get(function)) is None:
         name = function.__name__
         if isinstance(function, np.ufunc):
-            op = Op(name, function, ufunc=function, fresh=True, out_position=function.nin)
+            op = Op(name, function, ufunc=function, no_alias=True, out_position=function.nin)
             op.simple, op.threaded_from = function.nout == 1, _threshold(name)
             if getattr(np, name, None) is not function:
                 return op  # made by the user, perhaps in a loop: not kept
@@ -183,7 +185,9 @@ def function_op(function: Any) -> Op:
 def ufunc_method_op(ufunc: np.ufunc, name: str) -> Op:
     if (op := _known.get((ufunc, name))) is None:
         bound = getattr(ufunc, name)
-        op = _known[ufunc, name] = _describe(f".{name}", bound, None, key=(ufunc, name), fresh=True)
+        op = _known[ufunc, name] = _describe(
+            f".{name}", bound, None, key=(ufunc, name), no_alias=True
+        )
     return op
 
 
@@ -212,7 +216,7 @@ def attribute_op(name: str, key: Any) -> Op:
 def operator_op(function: Any, ufunc: np.ufunc) -> Op:
     """Python's operator, and not the ufunc, is what keeps a Python number weakly typed."""
     name = ufunc.__name__
-    op = Op(name, function, ufunc, ufunc, fresh=True, simple=ufunc.nout == 1, method=True)
+    op = Op(name, function, ufunc, ufunc, no_alias=True, simple=ufunc.nout == 1, method=True)
     op.threaded_from = _threshold(name)
     return op
 

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 from collectives.arrays.devices import on_gpu
-from parallel_device.core.base_device import Components
+from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import LAYERS
 from parallel_device.core.gpu import GpuScalar
 from parallel_device.core.ops import METADATA, Op
 from parallel_device.core.tensor import (
     WEAK,
-    Each,
     ParallelTensor,
+    PerDevice,
     VaryingError,
     common,
-    memory_of,
     new_tensor,
     rebuild,
+    storage_of,
     varying_error,
 )
 
@@ -46,7 +46,7 @@ def _differ(op: Op, what: str, values: Sequence[Any]) -> VaryingError:
 
 
 def pack_results(
-    device: Components,
+    device: BaseParallelDevice,
     op: Op,
     results: list[Any],
     varying: bool,
@@ -57,7 +57,7 @@ def pack_results(
     """`tensors` and `hosts` are the arrays among the op's arguments; `targets` were written."""
     first = results[0]
     if op.opaque:
-        return Each(results, varying)
+        return PerDevice(results, varying)
     if first is None:
         return None
     if isinstance(first, _ARRAYS) or (device.gpus and on_gpu(first)):
@@ -76,7 +76,7 @@ def pack_results(
                 layer.read_shape(tensor)
         return common(device, results) if type(first) in WEAK else first
     redrawn = op.stateful and LAYERS.get()  # a trace can't follow a draw that is a Python number
-    if type(first) in WEAK and (varying or op.fresh or op.joint or redrawn):
+    if type(first) in WEAK and (varying or op.no_alias or op.collective or redrawn):
         # NumPy's bool, because Python's would make `~mask` an integer.
         parts = [np.bool_(result) if type(result) is bool else result for result in results]
         return new_tensor(device, parts, varying)
@@ -89,7 +89,7 @@ def pack_results(
 
 
 def _pack_arrays(
-    device: Components,
+    device: BaseParallelDevice,
     op: Op,
     parts: list[Any],
     varying: bool,
@@ -111,10 +111,10 @@ def _pack_arrays(
     result = new_tensor(device, parts, varying)
     if device.gpus and any(type(part) is GpuScalar for part in parts):
         return freeze(result)
-    if op.fresh:
+    if op.no_alias:
         return result
     if op.transparent:
-        result._memory = memory_of(tensors[0])
+        result._storage = storage_of(tensors[0])
         return result
     for tensor in () if op.ours else tensors:  # as np.asarray does, NumPy gave its argument back
         if tensor.replicated != varying and all(a is b for a, b in zip(tensor._parts, parts)):
@@ -125,7 +125,7 @@ def _pack_arrays(
 def freeze(tensor: ParallelTensor) -> ParallelTensor:
     """Make a tensor of 0-d GPU arrays immutable, as NumPy's scalars are."""
     tensor._parts = [part.array if type(part) is GpuScalar else part for part in tensor._parts]
-    memory_of(tensor).frozen = True
+    storage_of(tensor).frozen = True
     return tensor
 
 
@@ -138,10 +138,10 @@ def link_views(
     for index, part in enumerate(parts):
         base = owner(part)
         if hosts and any(base is owner(host) for host in hosts):
-            parts[index] = result._device.places[index].put(part, copy=True)
-        elif result._memory is None:
+            parts[index] = result._device.local_devices[index].put(part, copy=True)
+        elif result._storage is None:
             for tensor in tensors:
                 if base is owner(tensor._parts[index]):
-                    result._memory = memory_of(tensor)
+                    result._storage = storage_of(tensor)
                     break
     return result

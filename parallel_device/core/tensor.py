@@ -8,7 +8,7 @@ import numpy as np
 from parallel_device.core.context import LAYERS
 
 if TYPE_CHECKING:
-    from parallel_device.core.base_device import Components
+    from parallel_device.core.base_device import BaseParallelDevice
 
 WEAK = frozenset((int, float, complex, bool))
 _INERT = WEAK | {str, type(None)}
@@ -28,7 +28,7 @@ def varying_error(how: str) -> VaryingError:
     )
 
 
-class Memory:
+class Storage:
     """What a tensor shares with its views. Most tensors never need one."""
 
     __slots__ = ("frozen", "replica", "saved", "varying", "version")
@@ -41,7 +41,7 @@ class Memory:
         self.frozen = False  # a 0-d GPU array that stands for a NumPy scalar
 
 
-class Each:
+class PerDevice:
     """A Python value for each local component, such as its shape or its generator."""
 
     __slots__ = ("fixed", "values", "varying")
@@ -58,14 +58,14 @@ class ParallelTensor:
     Make one with `device.shard`, `pack` or `replicate`, or with `parallel_device.numpy`.
     """
 
-    __slots__ = ("__weakref__", "_device", "_memory", "_parts", "_varying")
+    __slots__ = ("__weakref__", "_device", "_storage", "_parts", "_varying")
     __module__ = "parallel_device"
 
     # A part is an array, a NumPy scalar, or a Python number (which keeps its weak typing).
     _parts: list[Any]
-    _device: "Components"
+    _device: "BaseParallelDevice"
     _varying: bool
-    _memory: Memory | None
+    _storage: Storage | None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("Make tensors with device.shard, device.pack or parallel_device.numpy.")
@@ -73,7 +73,7 @@ class ParallelTensor:
     @property
     def replicated(self) -> bool:
         """Whether every device is known to hold the same value."""
-        return not (self._varying or (self._memory is not None and self._memory.varying))
+        return not (self._varying or (self._storage is not None and self._storage.varying))
 
     @property
     def device(self) -> Any:
@@ -156,27 +156,27 @@ class ParallelTensor:
 _allocate = object.__new__
 
 
-def new_tensor(device: "Components", parts: list[Any], varying: bool) -> ParallelTensor:
+def new_tensor(device: "BaseParallelDevice", parts: list[Any], varying: bool) -> ParallelTensor:
     tensor = _allocate(ParallelTensor)
-    tensor._parts, tensor._device, tensor._varying, tensor._memory = parts, device, varying, None
+    tensor._parts, tensor._device, tensor._varying, tensor._storage = parts, device, varying, None
     return tensor
 
 
-def common(device: "Components", numbers: list[Any]) -> Any:
+def common(device: "BaseParallelDevice", numbers: list[Any]) -> Any:
     """The number, if all local components have the same; else a per-device one."""
     same = numbers.count(numbers[0]) == len(numbers)
     return numbers[0] if same else new_tensor(device, numbers, True)
 
 
-def memory_of(tensor: ParallelTensor) -> Memory:
-    if tensor._memory is None:
-        tensor._memory = Memory(not tensor._varying)
-    return tensor._memory
+def storage_of(tensor: ParallelTensor) -> Storage:
+    if tensor._storage is None:
+        tensor._storage = Storage(not tensor._varying)
+    return tensor._storage
 
 
 def version_of(tensor: ParallelTensor) -> int:
     """How often the tensor's memory has been written."""
-    return tensor._memory.version if tensor._memory else 0
+    return tensor._storage.version if tensor._storage else 0
 
 
 def is_scalar(tensor: ParallelTensor) -> bool:
@@ -184,14 +184,14 @@ def is_scalar(tensor: ParallelTensor) -> bool:
     part = tensor._parts[0]
     if type(part) is np.ndarray:
         return False
-    frozen = tensor._memory is not None and tensor._memory.frozen and not tensor.ndim
+    frozen = tensor._storage is not None and tensor._storage.frozen and not tensor.ndim
     return frozen or type(part) in WEAK or isinstance(part, np.generic)
 
 
 def find(value: Any, found: list[Any]) -> list[Any]:
     """Add the tensors and `Each`es in an argument to `found`, in order."""
     kind = type(value)
-    if kind is ParallelTensor or kind is Each:
+    if kind is ParallelTensor or kind is PerDevice:
         found.append(value)
     elif isinstance(value, (tuple, list)):
         for item in value:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from parallel_device.core import ops
-from parallel_device.core.base_device import Components
-from parallel_device.core.context import CURRENT, SEAT, Args, Kwargs, setting
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.context import CURRENT, LOCAL_VIEW, Args, Kwargs, setting
 from parallel_device.core.dispatch import apply
 from parallel_device.core.tensor import ParallelTensor, substitute, tensors_in
 from parallel_device.spmd.sharding import on_device
@@ -28,17 +28,17 @@ def _has_tensor(args: Args, kwargs: Kwargs) -> bool:
 def call(op: ops.Op, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """What `parallel_device.numpy` does for a call of NumPy's `function`."""
     device = CURRENT.get()
-    if kwargs and isinstance(kwargs.get("device"), Components):
+    if kwargs and isinstance(kwargs.get("device"), BaseParallelDevice):
         device = kwargs.pop("device")
     if kwargs and type(kwargs.get("like")) is ParallelTensor:
         device = kwargs.pop("like")._device
     if _has_tensor(args, kwargs):
         return apply(op, args, kwargs)
     if device is None:
-        seat = SEAT.get()
-        if seat is None or not seat.gpus:
+        local_view = LOCAL_VIEW.get()
+        if local_view is None or not local_view.gpus:
             return function(*args, **kwargs)
-        return substitute(apply(op, args, kwargs, seat), _only_part)
+        return substitute(apply(op, args, kwargs, local_view), _only_part)
     if op.name in ops.MAKERS:
         return apply(op, args, kwargs, device)
     # Once, on the host: it may read a file, use up an iterator, or write into a host array.
@@ -51,7 +51,7 @@ def _only_part(value: Any) -> Any:
     return value._parts[0] if type(value) is ParallelTensor else value
 
 
-def to_device(device: Components, result: Any, keep: list[Any]) -> Any:
+def to_device(device: BaseParallelDevice, result: Any, keep: list[Any]) -> Any:
     """The arrays in a result as replicated tensors, but for those to `keep`."""
 
     def place(value: Any) -> Any:

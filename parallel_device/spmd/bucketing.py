@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collectives.arrays import dtypes
-from collectives.arrays.devices import HOST, Place, on_gpu
+from collectives.arrays.devices import CPU, Device, on_gpu
 from collectives.core.call import Header, bad_call, key_of, make_call
-from parallel_device.core.base_device import Components
+from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import Args
 from parallel_device.core.gpu import GpuScalar
 from parallel_device.core.pytree import BARE
@@ -45,9 +45,9 @@ def _layout(label: str, paths: tuple[str, ...], forms: tuple[Any, ...]) -> Layou
     return Layout(note, key_of(Header("all_reduce", "all_reduce", note=note)), messages)
 
 
-def as_operand(value: Any, place: Place) -> Any:
+def as_operand(value: Any, local: Device) -> Any:
     """A component of a collective's argument, as an array on its place."""
-    return place.put(dtypes.as_array(value))
+    return local.put(dtypes.as_array(value))
 
 
 def like_operand(result: Any, operand: Any) -> Any:
@@ -60,7 +60,12 @@ def like_operand(result: Any, operand: Any) -> Any:
 
 
 def _reduce(
-    device: Components, buffers: Sequence[Any], spare: bool, op: Any, groups: Any, layout: Layout
+    device: BaseParallelDevice,
+    buffers: Sequence[Any],
+    spare: bool,
+    op: Any,
+    groups: Any,
+    layout: Layout,
 ) -> list[Any]:
     """`spare` buffers are ours, and may take the result."""
     verdict = None
@@ -83,7 +88,7 @@ def _unfuse(total: Any, slots: Slots, leaves: list[Any], results: list[Any]) -> 
 
 
 def prepared_all_reduce(
-    device: Components, forms: tuple[Any, ...], row: Args
+    device: BaseParallelDevice, forms: tuple[Any, ...], row: Args
 ) -> Callable[..., Any]:
     """The all-reduce of leaves that have these (dtype, shape), for a process whose one component
     holds NumPy's own arrays and scalars. A replay keeps it, and so works the layout out once."""
@@ -104,18 +109,18 @@ def prepared_all_reduce(
     return single if count == 1 else fused
 
 
-def all_reduce_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]:
+def all_reduce_rows(device: BaseParallelDevice, rows: Sequence[Args]) -> list[list[Any]]:
     """Each row is (leaves, op, groups, paths, label). Returns each component's reduced leaves."""
     leaves, op, groups, paths, label = rows[0]
     if device.direct and leaves and _USUAL.issuperset(map(type, leaves)):
         return [prepared_all_reduce(device, tuple(map(_form, leaves)), rows[0])(leaves)]
     # Lengths are summed on the host, where using them doesn't wait for a GPU.
     numbers = device.gpus and all(type(leaf) in WEAK for leaf in leaves)
-    places = [HOST] * len(rows) if numbers else device.places
+    local_devices = [CPU] * len(rows) if numbers else device.local_devices
     try:
         arrays = [
-            [x if type(x) is np.ndarray and not place.gpu else as_operand(x, place) for x in row[0]]
-            for row, place in zip(rows, places)
+            [x if type(x) is np.ndarray and not local.gpu else as_operand(x, local) for x in row[0]]
+            for row, local in zip(rows, local_devices)
         ]
         layouts = [_layout(label, paths, tuple(map(_form, xs))) for xs in arrays]
     except (TypeError, ValueError, OverflowError) as error:
@@ -131,11 +136,11 @@ def all_reduce_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]
     results: list[list[Any]] = [[None] * len(leaves) for _ in rows]
     for slots in layout.messages:
         buffers = []
-        for xs, place in zip(arrays, places):
-            with place.scope():
-                buffers.append(place.xp.concatenate([xs[slot[0]].ravel() for slot in slots]))
+        for xs, local in zip(arrays, local_devices):
+            with local.scope():
+                buffers.append(local.xp.concatenate([xs[slot[0]].ravel() for slot in slots]))
         totals = _reduce(device, buffers, True, op, groups, layout)
-        for result, total, row, place in zip(results, totals, rows, places):
-            with place.scope():
+        for result, total, row, local in zip(results, totals, rows, local_devices):
+            with local.scope():
                 _unfuse(total, slots, row[0], result)
     return results

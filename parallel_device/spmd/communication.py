@@ -8,12 +8,12 @@ import numpy as np
 
 from collectives import MismatchError
 from collectives.arrays import dtypes
-from collectives.arrays.devices import HOST, on_gpu, to_host
+from collectives.arrays.devices import CPU, on_gpu, to_host
 from collectives.core.call import axis_in, bad_call, integer, make_call
 from collectives.errors import name_ranks, user_line
-from parallel_device.core import pytree as nests
-from parallel_device.core.base_device import Components
-from parallel_device.core.context import CURRENT, SEAT, Args
+from parallel_device.core import pytree
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.context import CURRENT, LOCAL_VIEW, Args
 from parallel_device.core.dispatch import apply, device_of
 from parallel_device.core.ops import Op, primitive
 from parallel_device.core.tensor import WEAK, ParallelTensor, tensors_in
@@ -27,9 +27,9 @@ from parallel_device.spmd.bucketing import (
 ALL_REDUCE = Op(
     "all_reduce",
     all_reduce_rows,
-    fresh=True,
+    no_alias=True,
     ours=True,
-    joint=True,
+    collective=True,
     prepare=prepared_all_reduce,
     varying=lambda leaves, op, groups, *_: groups is not None,
 )
@@ -48,26 +48,26 @@ def _host_value(value: Any) -> Any:
     return to_host(value).tolist() if on_gpu(value) or isinstance(value, np.ndarray) else value
 
 
-def _move_rows(device: Components, rows: Sequence[Args]) -> list[Any]:
+def _move_rows(device: BaseParallelDevice, rows: Sequence[Args]) -> list[Any]:
     """Each row is (x, kind, settings), with the settings of `make_call`."""
     calls, odd = [], None
-    for rank, place, (x, kind, settings) in zip(device.local_ids, device.places, rows):
+    for rank, local, (x, kind, settings) in zip(device.local_ids, device.local_devices, rows):
         settings = {name: _host_value(value) for name, value in settings.items()}
         if settings.get("sizes") is not None:
             settings["sizes"] = tuple(settings["sizes"])
-        place = HOST if settings.pop("on_host", False) else place
+        local = CPU if settings.pop("on_host", False) else local
         try:
-            if isinstance(x, np.ndarray | np.generic) and "op" not in settings and not place.gpu:
+            if isinstance(x, np.ndarray | np.generic) and "op" not in settings and not local.gpu:
                 if not dtypes.is_numeric(x.dtype) and not x.dtype.hasobject and x.dtype.itemsize:
                     odd = x.dtype
                     settings["note"] = f"{settings.get('note', '')} dtype {odd}".strip()
                     x = _as_bytes(np.asarray(x), settings)
             ignored = kind == "broadcast" and rank != settings["root"] and not on_gpu(x)
-            x = np.asarray(x) if ignored else as_operand(x, place)
+            x = np.asarray(x) if ignored else as_operand(x, local)
         except (TypeError, ValueError, OverflowError) as error:
             calls.append(bad_call(str(settings.get("name", kind)), error))
         else:
-            calls.append(make_call(kind, rank, device.size, x, place=place, **settings))
+            calls.append(make_call(kind, rank, device.size, x, device=local, **settings))
     results = device.execute(calls)
     if odd is not None:
         results = [None if r is None else r.view(odd).reshape(r.shape[:-1]) for r in results]
@@ -80,9 +80,9 @@ def _move_rows(device: Components, rows: Sequence[Args]) -> list[Any]:
 MOVE = Op(
     "collective",
     _move_rows,
-    fresh=True,
+    no_alias=True,
     ours=True,
-    joint=True,
+    collective=True,
     keeps_shapes=False,
     varying=lambda x, kind, settings: (
         kind not in ("broadcast", "all_gather") or settings.get("groups") is not None
@@ -95,17 +95,17 @@ def move(device: Any, x: Any, kind: str, **settings: Any) -> Any:
     return apply(MOVE, (x, kind, settings), device=device)
 
 
-@primitive(joint=True)
-def _meet(device: Components, rows: Sequence[Args]) -> list[None]:
+@primitive(collective=True)
+def _meet(device: BaseParallelDevice, rows: Sequence[Args]) -> list[None]:
     return device.execute([make_call("barrier", 0, 1, name=name, note=note) for name, note in rows])
 
 
-def device_for(name: str, values: Any) -> tuple[Components, bool]:
+def device_for(name: str, values: Any) -> tuple[BaseParallelDevice, bool]:
     """The device of a call, and whether it is one on plain arrays inside `device.run`."""
-    seat = SEAT.get()
+    local_view = LOCAL_VIEW.get()
     tensors = tensors_in(values)
-    if seat is not None and not any(tensor._device is seat for tensor in tensors):
-        return seat, CURRENT.get() is not seat
+    if local_view is not None and not any(tensor._device is local_view for tensor in tensors):
+        return local_view, CURRENT.get() is not local_view
     if (device := device_of(tensors)) is None:
         raise RuntimeError(
             f"par.{name} needs a device: pass it a tensor, or call it inside "
@@ -122,14 +122,14 @@ def plain_values(nest: Any) -> Any:
             return leaf
         return np.asarray(leaf._parts[0])[()] if type(leaf._parts[0]) in WEAK else leaf._parts[0]
 
-    return nests.map_nest(unwrap, nest)
+    return pytree.map_nest(unwrap, nest)
 
 
 def on_leaves(
-    name: str, x: Any, act: Callable[[Components, Any, str], Any], device: Any = None
+    name: str, x: Any, act: Callable[[BaseParallelDevice, Any, str], Any], device: Any = None
 ) -> Any:
     """A collective for each leaf. `act` gets the device, the leaf, and a note on the nest."""
-    leaves, structure = nests.flatten(x)
+    leaves, structure = pytree.flatten(x)
     device, plain = (device, False) if device else device_for(name, leaves)
     note = "; ".join(structure.paths)
     if not leaves:
@@ -157,7 +157,7 @@ def _listed(value: Any) -> Any:
 def all_reduce(x: Any, op: str = "sum", *, groups: Any = None) -> Any:
     """The sum, prod, min, max or mean over all devices, replicated; or within each of `groups`, a
     partition of the device ids, and then varying. A nest goes as one message for each dtype."""
-    leaves, structure = nests.flatten(x)
+    leaves, structure = pytree.flatten(x)
     device, plain = device_for("all_reduce", leaves)
     groups = groups if groups is None else _listed(groups)
     results = apply(ALL_REDUCE, (leaves, op, groups, structure.paths, ""), device=device)
@@ -192,7 +192,7 @@ def permute(x: Any, pairs: Any) -> Any:
 def shift(x: Any, offset: int = 1, *, wrap: bool = True) -> Any:
     """Device i's value goes to i + offset. Without `wrap`, zeros come in at the end."""
 
-    def act(device: Components, leaf: Any, note: str) -> Any:
+    def act(device: BaseParallelDevice, leaf: Any, note: str) -> Any:
         size = device.size
         try:
             step = integer(offset, "offset")
@@ -209,8 +209,8 @@ def barrier() -> None:
     apply(_meet, ("barrier", ""), device=device_for("barrier", ())[0])
 
 
-@primitive(joint=True)
-def _compare_bits(device: Components, rows: Sequence[Args]) -> list[None]:
+@primitive(collective=True)
+def _compare_bits(device: BaseParallelDevice, rows: Sequence[Args]) -> list[None]:
     prints = []
     for x, _, _ in rows:
         array = np.asarray(to_host(x))
@@ -231,14 +231,16 @@ def _compare_bits(device: Components, rows: Sequence[Args]) -> list[None]:
     return [None] * len(rows)
 
 
-def share(device: Components, name: str, values: Sequence[Any], note: str = "") -> list[Any]:
+def share(
+    device: BaseParallelDevice, name: str, values: Sequence[Any], note: str = ""
+) -> list[Any]:
     """Every device's value, from the local ones'. JSON must be able to hold them."""
     return device.execute([make_call("share", 0, 1, v, name=name, note=note) for v in values])[0]
 
 
 def assert_replicated(x: Any) -> None:
     """Raise MismatchError on every device unless all hold the same bits."""
-    leaves, structure = nests.flatten(x)
+    leaves, structure = pytree.flatten(x)
     device, _ = device_for("assert_replicated", leaves)
     for leaf, path in zip(leaves, structure.paths):
         apply(_compare_bits, (leaf, path, "; ".join(structure.paths)), device=device)

@@ -4,53 +4,55 @@ import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from collectives.arrays.devices import HOST, Place, on_gpu, place_of
-from collectives.core.executor import Team
+from collectives.arrays.devices import CPU, Device, device_of_array, on_gpu
+from collectives.core.executor import Executor
 from collectives.runtime.world import lone_group
 from parallel_device.autodiff.primitives import marked
-from parallel_device.core.base_device import Components
-from parallel_device.core.context import CURRENT, SEAT, setting
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.context import CURRENT, LOCAL_VIEW, setting
 from parallel_device.core.dispatch import apply, device_of
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.spmd.communication import plain_values
 from parallel_device.spmd.sharding import on_device
 
-_solo: dict[int, Components] = {}
+_solo: dict[int, BaseParallelDevice] = {}
 _lock = threading.Lock()
 _AS_IT_IS = nullcontext()
 
 
-class Solo(Components):
+class PlainArrayDevice(BaseParallelDevice):
     def __repr__(self) -> str:
         return "<plain arrays, outside any device>"
 
 
-def _solo_device(place: Place) -> Components:
+def _solo_device(local: Device) -> BaseParallelDevice:
     with _lock:
-        if place.index not in _solo:
-            _solo[place.index] = Solo(Team(lone_group()), [place], range(1))
-        return _solo[place.index]
+        if local.index not in _solo:
+            _solo[local.index] = PlainArrayDevice(Executor(lone_group()), [local], range(1))
+        return _solo[local.index]
 
 
-class Lift:
+class DefaultDevice:
     """The device for a call with these leaves. If `plain`, results go back as plain arrays."""
 
     def __init__(self, leaves: list[Any]) -> None:
-        seat: Any = SEAT.get()
-        self._seat = seat
-        if seat is not None and not any(getattr(x, "_device", None) is seat for x in leaves):
-            self.device, self.plain = seat, CURRENT.get() is not seat
+        local_view: Any = LOCAL_VIEW.get()
+        self._local_view = local_view
+        if local_view is not None and not any(
+            getattr(x, "_device", None) is local_view for x in leaves
+        ):
+            self.device, self.plain = local_view, CURRENT.get() is not local_view
             return
-        self.device = device_of(leaves) if seat is None else seat
+        self.device = device_of(leaves) if local_view is None else local_view
         self.plain = self.device is None
         if self.plain:
-            self.device = _solo_device(next((place_of(x) for x in leaves if on_gpu(x)), HOST))
+            self.device = _solo_device(next((device_of_array(x) for x in leaves if on_gpu(x)), CPU))
 
     def tensor(self, value: Any) -> ParallelTensor:
         """Inside `device.run` a plain array is that device's own, and so varying."""
-        if self.device is not self._seat:
+        if self.device is not self._local_view:
             return on_device(self.device, value)
-        if type(value := self._seat.own(value)) is ParallelTensor:
+        if type(value := self._local_view.own(value)) is ParallelTensor:
             return value
         return apply(marked, (on_device(self.device, value), True))
 

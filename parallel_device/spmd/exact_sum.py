@@ -17,7 +17,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from collectives.arrays import dtypes
 from collectives.arrays.devices import to_host
 from collectives.core.call import bad_call, make_call
-from parallel_device.core.base_device import Components
+from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import Args
 from parallel_device.core.dispatch import apply
 from parallel_device.core.ops import primitive
@@ -96,8 +96,8 @@ def _table(x: Any, axis: Any) -> tuple[np.ndarray, tuple[int, ...]]:
     return moved.reshape(math.prod(x.shape[i] for i in axes), math.prod(shape)), shape
 
 
-@primitive(joint=True, fresh=True, varying=lambda *_: False)
-def exact_sum_rows(device: Components, rows: Sequence[Args]) -> list[Any]:
+@primitive(collective=True, no_alias=True, varying=lambda *_: False)
+def exact_sum_rows(device: BaseParallelDevice, rows: Sequence[Args]) -> list[Any]:
     try:
         tables, shapes = zip(*(_table(x, axis) for x, axis, _ in rows))
     except (TypeError, ValueError) as error:
@@ -130,7 +130,7 @@ def exact_sum_rows(device: Components, rows: Sequence[Args]) -> list[Any]:
             special = reduce(specials)
             total = np.where(special == 0, total, special).astype(real).view(dtype)
     total = total.reshape(shapes[0])
-    return [like_operand(place.put(total, copy=True), None) for place in device.places]
+    return [like_operand(local.put(total, copy=True), None) for local in device.local_devices]
 
 
 def exact_sum(x: Any, axis: Any = None) -> Any:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from collectives.arrays.devices import to_host
-from parallel_device.core.base_device import Components
+from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import Args, Kwargs
 from parallel_device.core.dispatch import apply
 from parallel_device.core.ops import Op, primitive
-from parallel_device.core.tensor import Each, ParallelTensor, tensors_in, varying_error
+from parallel_device.core.tensor import ParallelTensor, PerDevice, tensors_in, varying_error
 from parallel_device.spmd.communication import share
 
 
@@ -45,8 +45,8 @@ def _own_stream(seed: Any, rank: int) -> Any:
     )
 
 
-@primitive(joint=True, opaque=True)
-def _entropy(device: Components, rows: Sequence[Args]) -> list[int]:
+@primitive(collective=True, opaque=True)
+def _entropy(device: BaseParallelDevice, rows: Sequence[Args]) -> list[int]:
     first = share(device, "an unseeded generator", [secrets.randbits(128)] * len(rows))[0]
     return [first] * len(rows)
 
@@ -54,7 +54,7 @@ def _entropy(device: Components, rows: Sequence[Args]) -> list[int]:
 class Generator:
     """A NumPy Generator (or RandomState) on each component, with that class's methods."""
 
-    def __init__(self, device: Components, streams: Each) -> None:
+    def __init__(self, device: BaseParallelDevice, streams: PerDevice) -> None:
         self._device, self._streams = device, streams
 
     @property  # type: ignore[misc]
@@ -92,7 +92,7 @@ class Generator:
         return op.function(streams.values[0], *args, **kwargs)
 
     def __deepcopy__(self, memo: Any) -> "Generator":
-        streams = Each(copy.deepcopy(self._streams.values), self._streams.varying)
+        streams = PerDevice(copy.deepcopy(self._streams.values), self._streams.varying)
         return Generator(self._device, streams)
 
     def __reduce__(self) -> Any:
@@ -105,7 +105,7 @@ class Generator:
         return f"<{type(self._streams.values[0]).__name__} with {state}>"
 
 
-def shared(device: Components, factory: Callable[..., Any], seed: Any) -> Generator:
+def shared(device: BaseParallelDevice, factory: Callable[..., Any], seed: Any) -> Generator:
     """NumPy's own stream for this seed, on every device."""
     if type(seed) is Generator:
         return seed
@@ -119,11 +119,11 @@ def _legacy(entropy: int) -> Any:
     return np.random.RandomState(np.random.MT19937(entropy))
 
 
-def independent(device: Components, seed: Any) -> Generator:
+def independent(device: BaseParallelDevice, seed: Any) -> Generator:
     """Device i gets child i of the seed, as `SeedSequence(seed).spawn` numbers them."""
     seed = apply(_entropy, (), device=device) if seed is None else seed
     seed = seed.tolist() if type(seed) is ParallelTensor else seed
-    ranks = Each(list(device.local_ids), varying=True)
+    ranks = PerDevice(list(device.local_ids), varying=True)
     return Generator(device, apply(_own_stream, (seed, ranks), device=device))
 
 
@@ -138,7 +138,7 @@ class GlobalStream:
 
     def __init__(self, state: Any) -> None:
         self._private: Any = None
-        self._split: Each | None = None  # once a varying argument has made the devices differ
+        self._split: PerDevice | None = None  # once a varying argument has made the devices differ
         if state is not None:
             self._private = np.random.RandomState()
             self._private.set_state(tuple(state))
@@ -158,15 +158,15 @@ class GlobalStream:
     def source(self) -> Any:
         return self._private or np.random.mtrand._rand
 
-    def draw(self, device: Components, name: str, args: Args, kwargs: Kwargs) -> Any:
+    def draw(self, device: BaseParallelDevice, name: str, args: Args, kwargs: Kwargs) -> Any:
         source, tensors = self.source(), tensors_in((args, kwargs))
         if self._split is None and not all(tensor.replicated for tensor in tensors):
-            self._split = Each([copy.deepcopy(source) for _ in range(device.count)], True)
+            self._split = PerDevice([copy.deepcopy(source) for _ in range(device.count)], True)
         streams = self._split or apply(_copies, (source,), device=device)
         return Generator(device, streams)._draw(name, args, kwargs)
 
 
-@primitive(joint=True, opaque=True)
-def _copies(device: Components, rows: Sequence[Args]) -> list[Any]:
+@primitive(collective=True, opaque=True)
+def _copies(device: BaseParallelDevice, rows: Sequence[Args]) -> list[Any]:
     """The stream itself for the first component, and a copy for each of the others."""
     return [copy.deepcopy(source) if index else source for index, (source,) in enumerate(rows)]

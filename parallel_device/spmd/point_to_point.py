@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from collectives.arrays import dtypes
-from collectives.arrays.devices import HOST, to_host
-from parallel_device.core import pytree as nests
-from parallel_device.core import pytree_json as outlines
-from parallel_device.core.base_device import Components
+from collectives.arrays.devices import CPU, to_host
+from parallel_device.core import pytree, pytree_json
+from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import Args
 from parallel_device.core.dispatch import apply
 from parallel_device.core.ops import primitive
@@ -30,8 +29,8 @@ def _one(value: Any, name: str) -> Any:
     return np.asarray(value).item()
 
 
-@primitive(joint=True, exports=True)
-def send_rows(device: Components, rows: Sequence[Args]) -> list[None]:
+@primitive(collective=True, exports=True)
+def send_rows(device: BaseParallelDevice, rows: Sequence[Args]) -> list[None]:
     """All components' arguments are checked before any of them sends."""
     parcels = []
     for rank, (leaves, outline, dest, tag, where) in zip(device.local_ids, rows):
@@ -57,25 +56,25 @@ def send(x: Any, dest: Any, tag: int = 0, *, where: Any = True) -> None:
         leaves.append(leaf)
         return len(leaves) - 1
 
-    outline = outlines.outline(x, number, arrays=True)
+    outline = pytree_json.outline(x, number, arrays=True)
     text = "" if outline["type"] == "leaf" else json.dumps(outline)
     apply(send_rows, (leaves, text, dest, tag, where), device=device)
 
 
-def _receive(device: Components, index: int, source: int, tag: int) -> Any:
-    rank, place = device.local_ids[index], device.places[index]
-    first = device.messages.recv(rank, source, tag, place=place)
+def _receive(device: BaseParallelDevice, index: int, source: int, tag: int) -> Any:
+    rank, local = device.local_ids[index], device.local_devices[index]
+    first = device.messages.recv(rank, source, tag, device=local)
     if first.shape != NEST_FOLLOWS:
         return first
-    outline = json.loads(device.messages.recv(rank, source, tag, place=HOST).tobytes())
-    return outlines.restore(
+    outline = json.loads(device.messages.recv(rank, source, tag, device=CPU).tobytes())
+    return pytree_json.restore(
         outline,
-        lambda n: None if n is None else device.messages.recv(rank, source, tag, place=place),
+        lambda n: None if n is None else device.messages.recv(rank, source, tag, device=local),
     )
 
 
-@primitive(joint=True, fresh=True, keeps_shapes=False, varying=lambda *_: True)
-def recv_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]:
+@primitive(collective=True, no_alias=True, keeps_shapes=False, varying=lambda *_: True)
+def recv_rows(device: BaseParallelDevice, rows: Sequence[Args]) -> list[list[Any]]:
     """Each row is (default leaves, source, tag, where, structures). The structure of what was
     received is added to `structures`."""
     addresses = [
@@ -86,11 +85,11 @@ def recv_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]:
     ]
     results, structures = [], rows[0][4].found
     for index, (address, row) in enumerate(zip(addresses, rows)):
-        place = device.places[index]
+        local = device.local_devices[index]
         if address is None:
-            results.append([place.put(as_operand(leaf, place), copy=True) for leaf in row[0]])
+            results.append([local.put(as_operand(leaf, local), copy=True) for leaf in row[0]])
             continue
-        leaves, structure = nests.flatten(_receive(device, index, *address))
+        leaves, structure = pytree.flatten(_receive(device, index, *address))
         if structures and structure.paths != structures[0].paths:
             raise VaryingError(
                 f"recv got a nest with {list(structure.paths)} on device "
@@ -104,7 +103,7 @@ def recv_rows(device: Components, rows: Sequence[Args]) -> list[list[Any]]:
 class _Structures:
     """Carries a result that is no tensor out of the op: a list would be taken for arguments."""
 
-    def __init__(self, found: list[nests.Structure]) -> None:
+    def __init__(self, found: list[pytree.Structure]) -> None:
         self.found = found
 
 
@@ -115,7 +114,7 @@ def recv(source: Any, tag: int = 0, *, where: Any = True, default: Any = None) -
             "recv with `where` needs a `default`, for the devices that receive nothing."
         )
     device, plain = device_for("recv", (source, where, default))
-    defaults, structure = nests.flatten(default)
+    defaults, structure = pytree.flatten(default)
     structures = _Structures([] if where is True else [structure])
     arguments = ([] if where is True else defaults, source, tag, where, structures)
     leaves = apply(recv_rows, arguments, device=device)

@@ -7,35 +7,41 @@ from typing import Any
 import numpy as np
 
 from collectives import MismatchError
-from collectives.arrays.devices import Place, may_overlap, on_gpu, place_of
+from collectives.arrays.devices import Device, device_of_array, may_overlap, on_gpu
 from collectives.core.call import axis_in, bad_call
 from collectives.core.plan import along, split_bounds
 from collectives.errors import name_ranks, user_line
-from parallel_device.core import pytree as nests
-from parallel_device.core.base_device import Components
+from parallel_device.core import pytree
+from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import LAYERS, Args
 from parallel_device.core.dispatch import apply, device_of
 from parallel_device.core.host_transfer import escape, lend, run_deferred_checks
 from parallel_device.core.ops import primitive
 from parallel_device.core.results import dtype_label
-from parallel_device.core.tensor import Each, ParallelTensor, new_tensor, tensors_in, varying_error
+from parallel_device.core.tensor import (
+    ParallelTensor,
+    PerDevice,
+    new_tensor,
+    tensors_in,
+    varying_error,
+)
 from parallel_device.spmd.communication import MOVE, move, on_leaves, share
 
 SAMPLES = 32
 DLPACK_CUDA = 2
 
 
-@primitive(fresh=True)
+@primitive(no_alias=True)
 def placed(x: Any) -> Any:
     """A component's own copy of a host value. A GPU's arguments are moved before this runs."""
     return x.copy(order="K") if hasattr(x, "flags") else x
 
 
-def on_device(device: Components, value: Any) -> ParallelTensor:
+def on_device(device: BaseParallelDevice, value: Any) -> ParallelTensor:
     """A host array as a replicated tensor, without communicating."""
     if type(value) is ParallelTensor:
         return value
-    if not nests.is_array(value) or device.gpus and isinstance(value, np.generic):
+    if not pytree.is_array(value) or device.gpus and isinstance(value, np.generic):
         value = np.asarray(value)
     return apply(placed, (value,), device=device)
 
@@ -53,7 +59,9 @@ def as_array(value: Any) -> Any:
     return np.asarray(memoryview(value) if isinstance(value, bytes) else value)
 
 
-def pack_leaf(device: Components, values: Sequence[Any], copy: bool, path: str) -> ParallelTensor:
+def pack_leaf(
+    device: BaseParallelDevice, values: Sequence[Any], copy: bool, path: str
+) -> ParallelTensor:
     if tensors_in(values):
         raise TypeError(
             f"pack takes plain arrays, one for each component, but the value{path} is a parallel "
@@ -73,7 +81,7 @@ def pack_leaf(device: Components, values: Sequence[Any], copy: bool, path: str) 
     if len({array.dtype for array in arrays}) > 1 and (copy or arrays[0].dtype.kind in "SU"):
         dtype = np.result_type(*(array.dtype for array in arrays))
         arrays = [array if on_gpu(array) else array.astype(dtype) for array in arrays]
-    parts = [place.put(array, copy) for array, place in zip(arrays, device.places)]
+    parts = [local.put(array, copy) for array, local in zip(arrays, device.local_devices)]
     tensor = new_tensor(device, parts, True)
     # A trace keeps this tensor, so each replay must start from a copy of it.
     return apply(placed, (tensor,)) if copy and LAYERS.get() else tensor
@@ -83,7 +91,7 @@ def shares_memory(a: Any, b: Any) -> bool:
     return may_overlap(a, b) and (on_gpu(a) or bool(np.shares_memory(a, b)))
 
 
-def pack(device: Components, values: Any, copy: bool) -> Any:
+def pack(device: BaseParallelDevice, values: Any, copy: bool) -> Any:
     if type(values) is ParallelTensor:
         values = [values] * device.count
     if isinstance(values, dict | str) or not hasattr(values, "__iter__"):
@@ -94,8 +102,8 @@ def pack(device: Components, values: Any, copy: bool) -> Any:
             f"pack needs {device.count} value{'s' * (device.count > 1)}, one for each local "
             f"component, but got {len(values)}. To split one array, use device.shard."
         )
-    first, structure = nests.flatten(values[0])
-    rows = [first, *(nests.flatten_like(structure, value, "The values") for value in values[1:])]
+    first, structure = pytree.flatten(values[0])
+    rows = [first, *(pytree.flatten_like(structure, value, "The values") for value in values[1:])]
     tensors = [
         pack_leaf(device, column, copy, path and f" at {path}")
         for column, path in zip(zip(*rows), structure.paths)
@@ -109,33 +117,33 @@ def pack(device: Components, values: Any, copy: bool) -> Any:
     return structure.build(tensors)
 
 
-def component(leaf: Any, index: int, place: Place) -> Any:
+def component(leaf: Any, index: int, local: Device) -> Any:
     """What a component's own code gets for a leaf. Only a varying tensor can be written."""
     if type(leaf) is ParallelTensor:
         # A per-device view of a replicated tensor is still that tensor's memory.
-        shared = leaf._memory is not None and leaf._memory.replica and not leaf._memory.varying
+        shared = leaf._storage is not None and leaf._storage.replica and not leaf._storage.varying
         return lend(leaf._parts[index], not leaf.replicated and not shared)
     if isinstance(leaf, np.ndarray) or on_gpu(leaf):
-        return lend(leaf, False) if place.holds(leaf) else place.put(leaf)
+        return lend(leaf, False) if local.holds(leaf) else local.put(leaf)
     return leaf
 
 
-def unpack(device: Components, nest: Any) -> list[Any]:
-    leaves, structure = nests.flatten(nest)
+def unpack(device: BaseParallelDevice, nest: Any) -> list[Any]:
+    leaves, structure = pytree.flatten(nest)
     device_of(leaves, device)
     for tensor in tensors_in(leaves):
         escape(tensor, "device.unpack")
     run_deferred_checks()
     return [
-        structure.build([component(leaf, index, place) for leaf in leaves])
-        for index, place in enumerate(device.places)
+        structure.build([component(leaf, index, local) for leaf in leaves])
+        for index, local in enumerate(device.local_devices)
     ]
 
 
-@primitive(fresh=True, raw=True)
-def own_piece(x: Any, axis: int, count: int, rank: int, place: Place) -> Any:
-    with place_of(x).scope():
-        return place.put(x[along(axis, *split_bounds(x.shape[axis], count, rank))], copy=True)
+@primitive(no_alias=True, raw=True)
+def own_piece(x: Any, axis: int, count: int, rank: int, local: Device) -> Any:
+    with device_of_array(x).scope():
+        return local.put(x[along(axis, *split_bounds(x.shape[axis], count, rank))], copy=True)
 
 
 class Fingerprint:
@@ -156,8 +164,8 @@ class Fingerprint:
         return bool(np.allclose(a, b, rtol=rounding, atol=0, equal_nan=True))
 
 
-@primitive(joint=True)
-def _require_same_data(device: Components, rows: Sequence[Args]) -> list[None]:
+@primitive(collective=True)
+def _require_same_data(device: BaseParallelDevice, rows: Sequence[Args]) -> list[None]:
     leaves, paths, axis = rows[0]
     prints = [x if type(x) is Fingerprint else Fingerprint(x) for x in leaves]
     note = "; ".join(
@@ -179,30 +187,33 @@ def _require_same_data(device: Components, rows: Sequence[Args]) -> list[None]:
     return [None] * len(rows)
 
 
-def split(device: Components, nest: Any, axis: int) -> tuple[Any, Args]:
+def split(device: BaseParallelDevice, nest: Any, axis: int) -> tuple[Any, Args]:
     """The local pieces of a nest, and the arguments for `confirm_split`. No communication."""
-    leaves, structure = nests.flatten(nest)
+    leaves, structure = pytree.flatten(nest)
     arrays = [x if type(x) is ParallelTensor else as_array(x) for x in leaves]
-    ranks, places = Each(list(device.local_ids), varying=True), Each(device.places)
+    ranks, local_devices = (
+        PerDevice(list(device.local_ids), varying=True),
+        PerDevice(device.local_devices),
+    )
     pieces = []
     for x in arrays:
         if type(x) is ParallelTensor and not x.replicated:
             raise varying_error("shard, which splits one whole array,")
         if x.dtype.hasobject:
             raise TypeError("an array of Python objects can't be split. Convert it to numbers.")
-        arguments = (x, axis_in(axis, x.ndim, "axis"), device.size, ranks, places)
+        arguments = (x, axis_in(axis, x.ndim, "axis"), device.size, ranks, local_devices)
         pieces.append(apply(own_piece, arguments, device=device))
     if device.team.group.size > 1:  # now, in case the caller then reuses its arrays
         arrays = [x if type(x) is ParallelTensor else Fingerprint(x) for x in arrays]
     return structure.build(pieces), (arrays, structure.paths, axis)
 
 
-def confirm_split(device: Components, evidence: Args) -> None:
+def confirm_split(device: BaseParallelDevice, evidence: Args) -> None:
     if device.team.group.size > 1:
         apply(_require_same_data, evidence, device=device)
 
 
-def shard(device: Components, nest: Any, axis: int) -> Any:
+def shard(device: BaseParallelDevice, nest: Any, axis: int) -> Any:
     try:
         pieces, evidence = split(device, nest, axis)
     except (TypeError, ValueError) as error:
@@ -211,16 +222,16 @@ def shard(device: Components, nest: Any, axis: int) -> Any:
     return pieces
 
 
-def replicate(device: Components, nest: Any) -> Any:
-    def act(device: Components, leaf: Any, note: str) -> Any:
+def replicate(device: BaseParallelDevice, nest: Any) -> Any:
+    def act(device: BaseParallelDevice, leaf: Any, note: str) -> Any:
         leaf = leaf if type(leaf) is ParallelTensor else as_array(leaf)
         return move(device, leaf, "broadcast", name="replicate", note=note, root=0)
 
     return on_leaves("replicate", nest, act, device)
 
 
-def unshard(device: Components, nest: Any, axis: int) -> Any:
-    def act(device: Components, leaf: Any, note: str) -> Any:
+def unshard(device: BaseParallelDevice, nest: Any, axis: int) -> Any:
+    def act(device: BaseParallelDevice, leaf: Any, note: str) -> Any:
         settings = {"name": "unshard", "note": note, "axis": axis, "on_host": True}
         if type(leaf) is ParallelTensor:
             device_of([leaf], device)

@@ -8,7 +8,7 @@ from typing import IO, Any, TypeVar
 
 from collectives import PeerError
 from collectives.errors import name_ranks
-from parallel_device.core.base_device import Components
+from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.spmd.communication import share
 
 T = TypeVar("T")
@@ -112,7 +112,9 @@ def fill(file: IO[bytes], target: Any, seen: Callable[[Any], None] | None = None
         view = view[count:]
 
 
-def together(device: Components, name: str, step: Callable[[], Any], note: str = "") -> list[Any]:
+def together(
+    device: BaseParallelDevice, name: str, step: Callable[[], Any], note: str = ""
+) -> list[Any]:
     """Run a step in every process, and return what each gave. If it raises in one, it raises in
     all: the same built-in class, with the rank."""
     failure = None

@@ -8,10 +8,10 @@ import numpy as np
 from collectives.arrays import dtypes
 from collectives.core.call import integer
 from collectives.core.plan import along, split_bounds, with_length
-from parallel_device.core import pytree_json as outlines
-from parallel_device.core.base_device import Components
+from parallel_device.core import pytree_json
+from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.results import freeze
-from parallel_device.core.tensor import Each, new_tensor
+from parallel_device.core.tensor import PerDevice, new_tensor
 from parallel_device.spmd.generators import Generator
 from parallel_device.storage import datafile, manifest, values
 from parallel_device.storage.access import NOT_SHARED, Location, together
@@ -28,7 +28,9 @@ def _read(folder: Location, entry: dict[str, Any]) -> Any:
 class Resharding:
     """Joins one varying leaf's saved pieces along an axis, and splits them for this device."""
 
-    def __init__(self, device: Components, leaf: Any, entries: list[Any], axis: int) -> None:
+    def __init__(
+        self, device: BaseParallelDevice, leaf: Any, entries: list[Any], axis: int
+    ) -> None:
         shapes = [tuple(entry["members"][leaf["name"]]["shape"]) for entry in entries]
         sizes = f"It was saved on {len(entries)} devices, and this one has {device.size}"
         if not -len(shapes[0]) <= axis < len(shapes[0]):
@@ -66,7 +68,7 @@ class Resharding:
 
 
 def _varying_parts(
-    device: Components, folder: Location, saved: dict[str, Any], axis: int | None
+    device: BaseParallelDevice, folder: Location, saved: dict[str, Any], axis: int | None
 ) -> dict[str, list[Any]]:
     """By name, each local component of the varying tensors."""
     entries = saved["devices"]
@@ -75,7 +77,7 @@ def _varying_parts(
         return {name: [file[name] for file in files] for name in files[0]}
     sizes = f"was saved on {len(entries)} devices, and this one has {device.size}"
     plans = {}
-    for leaf in outlines.leaves_of(saved["tree"]):
+    for leaf in pytree_json.leaves_of(saved["tree"]):
         if leaf.get("varying") and leaf["kind"] == "generator":
             raise Refused(
                 f"tree{leaf['path']} is a generator with a stream for each device, which can't be "
@@ -102,7 +104,9 @@ def _typed(array: np.ndarray, leaf: dict[str, Any]) -> Any:
     return array.item() if leaf["scalar"] == "python" else array[()] if leaf["scalar"] else array
 
 
-def _restore(device: Components, folder: Location, saved: dict[str, Any], axis: int | None) -> Any:
+def _restore(
+    device: BaseParallelDevice, folder: Location, saved: dict[str, Any], axis: int | None
+) -> Any:
     varying = _varying_parts(device, folder, saved, axis)
     shared = dict(_read(folder, saved["shared"]))
 
@@ -117,27 +121,29 @@ def _restore(device: Components, folder: Location, saved: dict[str, Any], axis: 
                 saved["devices"][rank]["generators"][leaf["name"]] if differs else leaf["value"]
                 for rank in device.local_ids
             ]
-            return Generator(device, Each([values.decode_generator(s) for s in states], differs))
+            return Generator(
+                device, PerDevice([values.decode_generator(s) for s in states], differs)
+            )
         if kind == "array":
             return _typed(shared.pop(leaf["name"]), leaf)
         if kind != "tensor":
             raise ValueError(f"it has a leaf of the unknown kind {kind!r}")
         arrays = varying.pop(leaf["name"]) if differs else [shared.pop(leaf["name"])] * device.count
         parts = []
-        for index, (array, place) in enumerate(zip(arrays, device.places)):
+        for index, (array, local) in enumerate(zip(arrays, device.local_devices)):
             part = _typed(array, leaf)
-            on_host = leaf["scalar"] == "python" or (leaf["scalar"] and not place.gpu)
-            parts.append(part if on_host else place.put(part, copy=index > 0 and not differs))
+            on_host = leaf["scalar"] == "python" or (leaf["scalar"] and not local.gpu)
+            parts.append(part if on_host else local.put(part, copy=index > 0 and not differs))
         tensor = new_tensor(device, parts, differs)
         return freeze(tensor) if leaf["scalar"] else tensor
 
     try:
-        return outlines.restore(saved["tree"], restore)
+        return pytree_json.restore(saved["tree"], restore)
     except manifest.MALFORMED as error:
         raise manifest.damaged(folder, error) from None
 
 
-def load(device: Components, url: Any, reshard_axis: int | None) -> Any:
+def load(device: BaseParallelDevice, url: Any, reshard_axis: int | None) -> Any:
     made: list[Any] = []
 
     def find() -> str:

@@ -7,28 +7,28 @@ from typing import Any
 
 from collectives.arrays.devices import entered
 from collectives.core.call import integer
-from parallel_device.core.base_device import Components
-from parallel_device.spmd import sharding as placing
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.spmd import sharding
 
 STOP_PATIENCE = 1.0  # seconds; a loader that is stuck in its own read is left to end by itself
 
 
-def prefetch(device: Components, batches: Iterable[Any], size: int) -> Iterator[Any]:
+def prefetch(device: BaseParallelDevice, batches: Iterable[Any], size: int) -> Iterator[Any]:
     if integer(size, "size") < 1:
         raise ValueError(f"size must be at least 1, not {size}.")
     return _batches(device, iter(batches), size)
 
 
-def _batches(device: Components, source: Iterator[Any], size: int) -> Iterator[Any]:
+def _batches(device: BaseParallelDevice, source: Iterator[Any], size: int) -> Iterator[Any]:
     ready: SimpleQueue[Any] = SimpleQueue()
     room, stopping = threading.Semaphore(size), threading.Event()
-    places = [place.pinned() for place in device.places]
+    local_devices = [local.pinned() for local in device.local_devices]
 
     def produce() -> None:
         try:
-            with entered(places):
+            with entered(local_devices):
                 while room.acquire() and not stopping.is_set():
-                    ready.put(placing.split(device, next(source), 0))
+                    ready.put(sharding.split(device, next(source), 0))
         except BaseException as error:
             ready.put(error)
 
@@ -39,7 +39,7 @@ def _batches(device: Components, source: Iterator[Any], size: int) -> Iterator[A
             if isinstance(item, BaseException):
                 raise item
             room.release()
-            placing.confirm_split(device, item[1])
+            sharding.confirm_split(device, item[1])
             yield item[0]
     finally:
         stopping.set()

@@ -8,7 +8,7 @@ import numpy as np
 from collectives.arrays import dtypes
 from collectives.core.call import axis_in
 from collectives.core.plan import split_bounds, with_length
-from parallel_device.core.base_device import Components
+from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.tensor import new_tensor
 from parallel_device.storage import npy
 from parallel_device.storage.access import BLOCK_BYTES, NOT_SHARED, Location, fill, together
@@ -73,7 +73,7 @@ def _read_part(file: IO[bytes], header: npy.Header, axis: int, start: int, stop:
     return part.T if header.fortran else part
 
 
-def read(device: Components, url: Any, axis: int) -> Any:
+def read(device: BaseParallelDevice, url: Any, axis: int) -> Any:
     parts = []
 
     def read_own() -> str:
@@ -87,9 +87,9 @@ def read(device: Components, url: Any, axis: int) -> Any:
         with source.reader(source.path) as file:
             header = _header(source, file)
             chosen = axis_in(axis, len(header.shape), "axis")
-            for rank, place in zip(device.local_ids, device.places):
+            for rank, local in zip(device.local_ids, device.local_devices):
                 bounds = split_bounds(header.shape[chosen], device.size, rank)
-                parts.append(place.put(_read_part(file, header, chosen, *bounds)))
+                parts.append(local.put(_read_part(file, header, chosen, *bounds)))
         return f"{header.dtype} {header.shape} on axis {chosen}"
 
     if len(seen := set(together(device, "device.read", read_own))) > 1:

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from collectives.arrays.devices import on_gpu
-from collectives.runtime import launchers as launcher
-from parallel_device.core import pytree_json as outlines
-from parallel_device.core.base_device import Components
-from parallel_device.core.context import CURRENT, SEAT
+from collectives.runtime import launchers
+from parallel_device.core import pytree_json
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.context import CURRENT, LOCAL_VIEW
 from parallel_device.core.dispatch import device_of
 from parallel_device.core.host_transfer import escape, run_deferred_checks
 from parallel_device.core.results import dtype_label
 from parallel_device.core.tensor import WEAK, ParallelTensor, is_scalar
-from parallel_device.spmd.default_device import Lift
+from parallel_device.spmd.default_device import DefaultDevice
 from parallel_device.spmd.generators import Generator
 from parallel_device.storage import datafile, manifest, values
 from parallel_device.storage.access import NOT_SHARED, Location, together
@@ -37,7 +37,7 @@ class Contents:
             leaves[path] = (value, {})
             return leaves[path][1]
 
-        self.outline = outlines.outline(tree, collect, arrays=False)
+        self.outline = pytree_json.outline(tree, collect, arrays=False)
         self.shared: list[tuple[str, Any]] = []
         self.tensors: list[tuple[str, ParallelTensor]] = []
         self.generators: list[tuple[str, Generator]] = []
@@ -94,19 +94,19 @@ class Contents:
         return {**entry, "varying": not value.replicated, "scalar": scalar}
 
 
-def _device_of(tree: Any) -> Components:
+def _device_of(tree: Any) -> BaseParallelDevice:
     found: list[Any] = []
     with contextlib.suppress(TypeError, ValueError):  # `Contents` reports these, on every rank
-        outlines.outline(tree, lambda value, path: found.append(value), arrays=False)
+        pytree_json.outline(tree, lambda value, path: found.append(value), arrays=False)
     generators = [value._device for value in found if type(value) is Generator]
     tensors = [value for value in found if type(value) is ParallelTensor]
     device = device_of(tensors, None if tensors else next(iter(generators), CURRENT.get()))
-    if device is None and (job := launcher.detect()) and job.size > 1:
+    if device is None and (job := launchers.detect()) and job.size > 1:
         raise RuntimeError(
             "par.save needs a device, so that the processes write one checkpoint together. Call it "
             "inside `with device:`, or save a tensor."
         )
-    return device or Lift([]).device
+    return device or DefaultDevice([]).device
 
 
 def _write_file(folder: Location, name: str, arrays: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -115,7 +115,9 @@ def _write_file(folder: Location, name: str, arrays: list[tuple[str, Any]]) -> d
     return {"name": name, **folder.write(name, partial(datafile.write, arrays=arrays))}
 
 
-def _write_data(device: Components, folder: Location, contents: Contents, token: str) -> Any:
+def _write_data(
+    device: BaseParallelDevice, folder: Location, contents: Contents, token: str
+) -> Any:
     if folder.local:
         folder.fs.makedirs(folder.path, exist_ok=True)
     entries = []
@@ -148,7 +150,7 @@ def save(url: Any, tree: Any) -> None:
 
     Wherever the job stops, the old checkpoint or the new one loads whole.
     """
-    if SEAT.get() is not None:
+    if LOCAL_VIEW.get() is not None:
         raise RuntimeError("par.save can't be called inside device.run. Save what run returns.")
     device = _device_of(tree)
     first = device.local_ids[0] == 0

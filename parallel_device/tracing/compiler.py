@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays.devices import Place
+from collectives.arrays.devices import Device
 from collectives.errors import SOURCE_MAP
 from parallel_device.core import gpu
 from parallel_device.core.ops import Op
@@ -25,15 +25,15 @@ def needed(steps: Sequence[Step], outputs: Sequence[Value]) -> list[Step]:
     """Drop the steps whose results nothing uses. A collective stays: other ranks will make it."""
     live, kept = set(outputs), []
     for step in reversed(steps):
-        effects = step.op.joint or step.op.stateful or step.writes or step.result is None
+        effects = step.op.collective or step.op.stateful or step.writes or step.result is None
         if effects or live.intersection(step.gives):
             live.update(step.reads)
             kept.append(step)
     return kept[::-1]
 
 
-def _on_gpu(op: Op, place: Place, /, *args: Any, **kwargs: Any) -> Any:
-    return gpu.unwrapped(gpu.compute(op, place, args, kwargs))
+def _on_gpu(op: Op, local: Device, /, *args: Any, **kwargs: Any) -> Any:
+    return gpu.unwrapped(gpu.compute(op, local, args, kwargs))
 
 
 def _under(
@@ -56,15 +56,17 @@ class Source:
         inputs: Sequence[Value],
         outputs: Sequence[Value],
         device: Any,
-        place: Place,
+        local: Device,
     ) -> None:
-        self._device, self._place = device, place
+        self._device, self._place = device, local
         self._names: dict[str, Any] = {"__name__": "traced"}
         self._by_identity: dict[int, str] = {}
         last_use = {value: step for step in steps for value in (*step.gives, *step.reads)}
         kept = {*inputs, *outputs}
-        viewed = {value for step in steps if not step.op.fresh for value in step.reads}
-        owned = {value for step in steps if step.op.fresh for value in step.gives} - viewed - kept
+        viewed = {value for step in steps if not step.op.no_alias for value in step.reads}
+        owned = (
+            {value for step in steps if step.op.no_alias for value in step.gives} - viewed - kept
+        )
         lines = [f"def replay({', '.join(value.name for value in inputs)}):"]
         self.user_lines = [steps[0].line if steps else ""]
         for step in steps:
@@ -146,11 +148,13 @@ class Source:
             forms = tuple(value.forms[0] for value in step.args[0])
             name = self._name(op.prepare(self._device, forms, step.args), op.name)
             return f"{target}{name}({self._expression(step.args[0])})"
-        if op.joint and self._device.direct:  # nobody else to wait for, so the code can call it
+        if (
+            op.collective and self._device.direct
+        ):  # nobody else to wait for, so the code can call it
             name = self._name(op.function, op.name)
             row = f"({arguments}{',' * bool(arguments)})"
             return f"{target}{name}({self._name(self._device, 'device')}, [{row}])[0]"
-        if op.joint:
+        if op.collective:
             call = f"yield {self._name(op.function, op.name)}, ({arguments}{',' * bool(arguments)})"
             return (
                 f"{target}{self._name(gpu.unwrapped, 'arrays')}(({call}))"

@@ -11,11 +11,11 @@ import optree
 from collectives.arrays.devices import assign, on_gpu
 from collectives.errors import warn
 from parallel_device.autodiff.primitives import alias
-from parallel_device.core.context import LAYERS, SEAT, setting
+from parallel_device.core.context import LAYERS, LOCAL_VIEW, setting
 from parallel_device.core.dispatch import apply
 from parallel_device.core.host_transfer import to_host_value
 from parallel_device.core.tensor import WEAK, ParallelTensor, substitute, version_of
-from parallel_device.spmd.default_device import Lift
+from parallel_device.spmd.default_device import DefaultDevice
 from parallel_device.tracing.bindings import Bindings
 from parallel_device.tracing.program import Program
 from parallel_device.tracing.tracer import Tracer
@@ -25,8 +25,8 @@ RETRACES_TO_WARN = 8  # in a row, with no replay between
 
 
 def _tensor_key(tensor: ParallelTensor) -> Any:
-    parts, memory = tensor._parts, tensor._memory
-    first, varying = parts[0], tensor._varying or (memory is not None and memory.varying)
+    parts, storage = tensor._parts, tensor._storage
+    first, varying = parts[0], tensor._varying or (storage is not None and storage.varying)
     if type(first) in WEAK:
         return type(first), varying
     shapes = first.shape if len(parts) == 1 else tuple([part.shape for part in parts])
@@ -42,7 +42,9 @@ def _static_key(value: Any) -> Any:
     return type(value), frozenset(value) if isinstance(value, set) else value
 
 
-def _examine(leaves: list[Any], lift: Lift) -> tuple[list[Any], list[Any], dict[int, Any]]:
+def _examine(
+    leaves: list[Any], default: DefaultDevice
+) -> tuple[list[Any], list[Any], dict[int, Any]]:
     """The leaves' part of the signature, and their tensors. Host arrays are replaced by tensors in
     `leaves`, and returned by position."""
     key, tensors, hosts = [], [], {}
@@ -52,10 +54,10 @@ def _examine(leaves: list[Any], lift: Lift) -> tuple[list[Any], list[Any], dict[
                 key.append(_static_key(leaf))
                 continue
             hosts[index] = leaf
-            leaf = leaves[index] = lift.tensor(leaf)
+            leaf = leaves[index] = default.tensor(leaf)
         tensors.append(leaf)
         key.append(_tensor_key(leaf))
-    memories = [tensor._memory or id(tensor) for tensor in tensors]
+    memories = [tensor._storage or id(tensor) for tensor in tensors]
     if len(set(memories)) < len(memories):  # a write to one argument reaches another
         key.append(tuple(map(memories.index, memories)))
     return key, tensors, hosts
@@ -103,12 +105,12 @@ class Function:
         nest: Any = (args, kwargs) if kwargs else args
         leaves: list[Any]
         leaves, spec = optree.tree_flatten(nest)
-        lift = Lift(leaves)
+        default = DefaultDevice(leaves)
         # Each `device.run` has new seats, and a program belongs to its device.
-        if lift.device is SEAT.get():
+        if default.device is LOCAL_VIEW.get():
             return self._f(*args, **kwargs)
-        key, tensors, hosts = _examine(leaves, lift)
-        signature = (lift.device, spec, bool(kwargs), *key)
+        key, tensors, hosts = _examine(leaves, default)
+        signature = (default.device, spec, bool(kwargs), *key)
         try:
             program = self._programs.get(signature)
         except TypeError as error:
@@ -116,12 +118,12 @@ class Function:
             return self._f(*args, **kwargs)
         if program is None and signature in self._programs:
             return self._f(*args, **kwargs)
-        if program and not (hosts or lift.plain or LAYERS.get()) and program.is_current():
+        if program and not (hosts or default.plain or LAYERS.get()) and program.is_current():
             self._retraces = 0
             return program.replay(tensors)
-        with lift.entered():
+        with default.entered():
             if not program or not program.is_current():
-                result = self._record(signature, nest, leaves, lift)
+                result = self._record(signature, nest, leaves, default)
             elif not LAYERS.get():
                 self._retraces = 0
                 result = program.replay(tensors)
@@ -132,11 +134,11 @@ class Function:
         for index, host in hosts.items():
             if version_of(leaves[index]):
                 assign(host, to_host_value(leaves[index], "A write into a host array"))
-        return lift.results(result)
+        return default.results(result)
 
-    def _record(self, signature: Any, given: Any, leaves: list[Any], lift: Lift) -> Any:
+    def _record(self, signature: Any, given: Any, leaves: list[Any], default: DefaultDevice) -> Any:
         spec, keywords = signature[1:3]
-        tracer, originals, inputs, own = Tracer(lift.device), {}, [], []
+        tracer, originals, inputs, own = Tracer(default.device), {}, [], []
         for leaf in leaves:
             if type(leaf) is ParallelTensor:
                 # A tensor of its own, to tell it from the same one closed over or passed twice.
@@ -154,7 +156,7 @@ class Function:
         if shape != spec or any(a is not b for a, b in zip(after, own)):
             tracer.give_up("changes a list or dict that it is given, when called")
             changed = substitute(rebuilt, lambda item: originals.get(id(item), item))
-            _copy_back(given, lift.results(changed))
+            _copy_back(given, default.results(changed))
         program = None if tracer.obstacle else Program(tracer, inputs, result, bindings)
         self._programs.pop(signature, None)
         self._programs[signature] = None if tracer.obstacle else program

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from collectives.errors import REPLAYING, SOURCE_MAP, line_of
-from parallel_device.core import pytree as nests
+from parallel_device.core import pytree
 from parallel_device.core.context import CURRENT
 from parallel_device.core.dispatch import apply
 from parallel_device.core.results import freeze, link_views
@@ -17,8 +17,8 @@ from parallel_device.core.tensor import (
     ParallelTensor,
     find,
     is_scalar,
-    memory_of,
     new_tensor,
+    storage_of,
     substitute,
 )
 from parallel_device.tracing.bindings import Bindings
@@ -38,7 +38,7 @@ class Program:
     ) -> None:
         """`inputs` has each argument's variable, its tensor, and its count of writes before."""
         self._device = device = tracer.device
-        leaves, self._structure = nests.flatten(result)
+        leaves, self._structure = pytree.flatten(result)
         for leaf in leaves:
             if type(leaf) is not ParallelTensor and not isinstance(leaf, STATIC):
                 tracer.obstacle = tracer.obstacle or f"returns a {type(leaf).__name__}, not a nest"
@@ -62,12 +62,12 @@ class Program:
         self._writes = [
             (position, not item.replicated)
             for position, (item, version) in enumerate(zip(everything, before))
-            if type(item) is ParallelTensor and item._memory and item._memory.version != version
+            if type(item) is ParallelTensor and item._storage and item._storage.version != version
         ]
-        fresh = {value for step in self._steps if step.op.fresh for value in step.gives}
+        no_alias = {value for step in self._steps if step.op.no_alias for value in step.gives}
         order = {value: i for i, value in enumerate(self._inputs + self._outputs)}
         self._varying = [not tensors[value].replicated for value in self._outputs]
-        self._maybe_views = [order[value] for value in self._outputs if value not in fresh]
+        self._maybe_views = [order[value] for value in self._outputs if value not in no_alias]
         self._gpu_scalars = [
             order[v] for v in self._outputs if device.gpus and is_scalar(tensors[v])
         ]
@@ -77,13 +77,13 @@ class Program:
             >= step.op.threaded_from
             for step in self._steps
         )
-        places = {place.index: place for place in device.places}
+        local_devices = {local.index: local for local in device.local_devices}
         self._sources = {
             i: Source(self._steps, self._inputs, self._outputs, device, p)
-            for i, p in places.items()
+            for i, p in local_devices.items()
         }
         compiled = {index: source.compile() for index, source in self._sources.items()}
-        self._functions = [compiled[place.index] for place in device.places]
+        self._functions = [compiled[local.index] for local in device.local_devices]
         self._has_callbacks = any(
             callable(arg) or step.op.on_host for step in self._steps for arg in step.args
         )
@@ -118,9 +118,9 @@ class Program:
         """Run the compiled code on the raw arrays."""
         device, known = self._device, arguments + self._captured
         for position, varying in self._writes:
-            memory = memory_of(known[position])
-            memory.version += 1
-            memory.varying |= varying
+            storage = storage_of(known[position])
+            storage.version += 1
+            storage.varying |= varying
         columns = [item._parts if type(item) is ParallelTensor else item.values for item in known]
         rows = zip(*columns) if columns else [()] * device.count
         runs = [function(*row) for function, row in zip(self._functions, rows)]
@@ -154,13 +154,13 @@ class Program:
                     raise
             else:
                 stops = device.on_each(partial(_resume, runs, replies), self._threaded)
-            joint, rows = stops[0][0], [row for _, row in stops]
-            if joint is None:
+            collective, rows = stops[0][0], [row for _, row in stops]
+            if collective is None:
                 return rows
             frame = runs[0].gi_frame  # not on the stack, but messages must name its line
             token = REPLAYING.set(frame)
             try:
-                replies = joint(device, rows)
+                replies = collective(device, rows)
             except Exception as error:
                 runs[0].throw(error)
             finally:

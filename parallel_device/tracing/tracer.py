@@ -15,8 +15,8 @@ from parallel_device.core.dispatch import descend
 from parallel_device.core.ops import Op, primitive
 from parallel_device.core.tensor import (
     WEAK,
-    Each,
     ParallelTensor,
+    PerDevice,
     find,
     is_scalar,
     substitute,
@@ -57,7 +57,7 @@ def shape_of(x: Any) -> tuple[int, ...]:
 
 def state_of(item: Any) -> Any:
     """What a replay relies on in something that the function closes over."""
-    if type(item) is Each:
+    if type(item) is PerDevice:
         return item.varying
     return item.replicated, [getattr(part, "shape", ()) for part in item._parts]
 
@@ -84,7 +84,7 @@ class Tracer(Layer):
     def define(self, item: Any, prefix: str = "v", **facts: Any) -> Value:
         value = Value(f"{prefix}{self._count}", **facts)
         self._count += 1
-        if type(item) is Each:
+        if type(item) is PerDevice:
             item.fixed = item.fixed and prefix == "c"
             self._values[id(item)] = (value, item)
             return value
@@ -103,16 +103,18 @@ class Tracer(Layer):
         if id(item) not in self._values:
             if type(item) is ParallelTensor and item._device is not self.device:
                 self.give_up("uses a tensor of another device")
-            fixed = type(item) is Each and not any(hasattr(v, "bit_generator") for v in item.values)
+            fixed = type(item) is PerDevice and not any(
+                hasattr(v, "bit_generator") for v in item.values
+            )
             value = self.define(item, "c", constant=fixed)
             self.captured.append((value, item))
             self.states[value] = state_of(item)
-            self.versions[value] = 0 if type(item) is Each else version_of(item)
+            self.versions[value] = 0 if type(item) is PerDevice else version_of(item)
         return self._values[id(item)][0]
 
     def template(self, argument: Any) -> Any:
         def change(item: Any) -> Any:
-            if type(item) is ParallelTensor or type(item) is Each:
+            if type(item) is ParallelTensor or type(item) is PerDevice:
                 return self.value_of(item)
             return item.copy() if isinstance(item, np.ndarray) or on_gpu(item) else item
 
@@ -132,7 +134,7 @@ class Tracer(Layer):
         if id(tensor) in self._values and self.value_of(tensor).dynamic:
             self.give_up("reads a shape that depends on values, or on other processes,")
 
-    def measured(self, tensor: ParallelTensor, shapes: Each) -> None:
+    def measured(self, tensor: ParallelTensor, shapes: PerDevice) -> None:
         if id(tensor) in self._values and (source := self.value_of(tensor)).dynamic:
             value = self.define(shapes, dynamic=True)
             self.steps.append(
@@ -154,8 +156,8 @@ class Tracer(Layer):
         targets = op.written(args, kwargs)
         if any(type(target) is not ParallelTensor for target in targets):
             self.give_up("writes into a host array")
-        constant = not (op.joint or op.stateful) and all(value.constant for value in reads)
-        if op.opaque and constant and all(type(item) is Each for item in found):
+        constant = not (op.collective or op.stateful) and all(value.constant for value in reads)
+        if op.opaque and constant and all(type(item) is PerDevice for item in found):
             return result  # arithmetic on fixed shapes: later steps close over the answer
         dynamic = self._is_dynamic(op, args, kwargs, reads)
         gives = [
@@ -166,12 +168,12 @@ class Tracer(Layer):
         writes = [self.value_of(t) for t in targets if type(t) is ParallelTensor]
         if writes:  # through a view, a write may reach any of them
             for value, item in list(self._values.values()):
-                value.constant = value.constant and (value.scalar or type(item) is Each)
+                value.constant = value.constant and (value.scalar or type(item) is PerDevice)
         step = Step(op, recorded, named, self.template(result), reads, gives, writes, user_line())
         if (errors := np.geterr()) != self._errors:
             step.errors = dict(errors)
         if type(result) is ParallelTensor and result.dtype.kind == "b" and is_scalar(result):
-            step.to_bool = all(value.weak for value in reads) and not op.joint
+            step.to_bool = all(value.weak for value in reads) and not op.collective
         self.steps.append(step)
         return result
 
@@ -180,7 +182,7 @@ class Tracer(Layer):
         name = op.bare_name
         if any(value.dynamic for value in reads) or name in ops.VALUE_SHAPED:
             return True
-        if op.joint:
+        if op.collective:
             alone = self.device.team.size == self.device.count and name != "recv_rows"
             return not (op.keeps_shapes or alone)
         if op.ufunc or name == "where":

@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from collectives.progress import engine as office
+from collectives.progress import engine
 from tests.support import DTYPES, assert_same, values
 
 
@@ -81,10 +81,10 @@ def test_a_bad_argument_loses_no_message(ranks):
 
 @pytest.mark.host_only
 def test_send_waits_once_the_limit_is_pending(ranks, monkeypatch):
-    monkeypatch.setattr(office, "PENDING_LIMIT", 32 << 20)
+    monkeypatch.setattr(engine, "PENDING_LIMIT", 32 << 20)
 
     def check(comm):
-        own = comm._group.office
+        own = comm._group.engine
         own._allowance = 0
         if own.ring_link:
             own.ring_link.rings.allowance = 0

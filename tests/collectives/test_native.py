@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from collectives import CollectiveError, _native
-from collectives.progress.channels import RingLink
-from collectives.progress.messages import ARRAY, Letter
+from collectives.progress.channels import RingChannel
+from collectives.progress.messages import ARRAY, Message
 
 REFUSALS = (RuntimeError, CollectiveError, MemoryError)
 
@@ -18,8 +18,10 @@ def test_damaged_frames_are_refused_or_harmless(rng):
     refused = 0
     for _ in range(1500):
         memory = mmap.mmap(-1, _native.sizes(2)[1])
-        writer, reader = (RingLink(_native.Rings(memory, r, 2, True), [0, 1]) for r in range(2))
-        writer.post(1, Letter(ARRAY, (0, 1, 5, 0), np.arange(rng.choice([1, 9000])).reshape(1, -1)))
+        writer, reader = (RingChannel(_native.Rings(memory, r, 2, True), [0, 1]) for r in range(2))
+        writer.post(
+            1, Message(ARRAY, (0, 1, 5, 0), np.arange(rng.choice([1, 9000])).reshape(1, -1))
+        )
         for position in 128 + rng.integers(4, 48, 2):  # the frame's size, its head and its shape
             memory[position] = int(rng.choice([255, rng.integers(256)]))
         try:

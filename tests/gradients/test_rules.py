@@ -8,7 +8,7 @@ import parallel_device.numpy as np
 from parallel_device import nn
 from parallel_device.autodiff.rules.elementwise import PARTIALS
 from parallel_device.autodiff.rules.table import RULES
-from parallel_device.autodiff.tracker import Follower
+from parallel_device.autodiff.tracker import Tracker
 from parallel_device.core.context import CURRENT, setting
 from tests.support import assert_holds, spread, values
 
@@ -126,9 +126,9 @@ def test_a_write(code):
 
 
 def test_the_cases_reach_every_rule(monkeypatch):
-    reached, derive = set(), Follower._derive
+    reached, derive = set(), Tracker._derive
     monkeypatch.setattr(
-        Follower, "_derive", lambda self, *a: (reached.add(a[1].key), derive(self, *a))[1]
+        Tracker, "_derive", lambda self, *a: (reached.add(a[1].key), derive(self, *a))[1]
     )
     for code in UFUNCS + listed(CASES):
         par.vjp(function_of(code), *ARGUMENTS)

@@ -20,7 +20,7 @@ from parallel_device.autodiff.rules.table import Pullbacks, composite, rule
 from parallel_device.core.dispatch import apply
 from parallel_device.core.ops import primitive
 from parallel_device.core.pytree import BARE
-from parallel_device.core.tensor import Each, ParallelTensor, tensors_in
+from parallel_device.core.tensor import ParallelTensor, PerDevice, tensors_in
 from parallel_device.spmd.communication import ALL_REDUCE, MOVE, move
 from parallel_device.spmd.exact_sum import exact_sum_rows
 
@@ -56,12 +56,12 @@ def _nonlinear_all_reduce(leaves: Any, op: str, groups: Any, *_: Any) -> Any:
     return [_reduce_gathered(device, x, op, groups) for x in leaves]
 
 
-def _in_group(device: Any, groups: Any) -> tuple[Each, Each]:
+def _in_group(device: Any, groups: Any) -> tuple[PerDevice, PerDevice]:
     """Each local device's group size, and its position in its group."""
     rows = partition(groups, device.size) if groups is not None else [range(device.size)]
     own = [next(row for row in rows if rank in row) for rank in device.local_ids]
     positions = [row.index(rank) for row, rank in zip(own, device.local_ids)]
-    return Each([len(row) for row in own], True), Each(positions, True)
+    return PerDevice([len(row) for row in own], True), PerDevice(positions, True)
 
 
 def _piece(shape: Shape, axis: int, count: int, position: int) -> Any:
@@ -77,7 +77,7 @@ def _nonlinear_reduce_scatter(x: Any, kind: str, settings: dict[str, Any]) -> An
     return whole[each(x, _piece, shapes_of(x), settings["axis"], *where)].copy()
 
 
-@primitive(fresh=True, raw=True, varying=lambda *_: True)
+@primitive(no_alias=True, raw=True, varying=lambda *_: True)
 def piece_lengths(shape: Shape, axis: int, count: int, sizes: Any) -> np.ndarray:
     """The lengths of the `count` pieces in which an array of this shape was split; on the host."""
     if sizes is not None:
@@ -93,7 +93,9 @@ def _lengths(g: Any, kind: str, shapes: Any, axis: int, count: int, sizes: Any, 
 
 
 def _keep(g: Any, ranks: Sequence[int], shapes: Any) -> Any:
-    return apply(kept_if, (g, Each([rank in ranks for rank in g._device.local_ids], True), shapes))
+    return apply(
+        kept_if, (g, PerDevice([rank in ranks for rank in g._device.local_ids], True), shapes)
+    )
 
 
 def _move_back(g: Any, kind: str, settings: dict[str, Any], shapes: Any) -> Any:

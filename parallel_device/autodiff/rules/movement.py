@@ -25,7 +25,7 @@ from parallel_device.autodiff.rules.table import (
 )
 from parallel_device.core import ops
 from parallel_device.core.ops import Op
-from parallel_device.spmd import sharding as placing
+from parallel_device.spmd import sharding
 
 
 def _applying(op: Op) -> Callable[..., Any]:
@@ -37,7 +37,7 @@ scatter_back, spread_to, sum_back = map(_applying, (scatter, spread, primitives.
 
 @rule(
     *("copy", "astype", "array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray"),
-    *("broadcast_to", primitives.alias, primitives.marked, primitives.spread, placing.placed),
+    *("broadcast_to", primitives.alias, primitives.marked, primitives.spread, sharding.placed),
     linear=True,
 )
 def _identity(out: Any, x: Any, *_: Any, **options: Any) -> Pullbacks:
@@ -113,8 +113,10 @@ def _own_piece_back(g: Any, shapes: Any, axis: int, count: int, ranks: Any) -> A
     return scatter_back(g, each(g, _own_index, shapes, axis, count, ranks), shapes)
 
 
-@rule(placing.own_piece, linear=True)
-def _own_piece(out: Any, x: Any, axis: int, count: int, ranks: Any, places: Any) -> Pullbacks:
+@rule(sharding.own_piece, linear=True)
+def _own_piece(
+    out: Any, x: Any, axis: int, count: int, ranks: Any, local_devices: Any
+) -> Pullbacks:
     return [(_own_piece_back, shapes_of(x), axis, count, ranks)]
 
 

@@ -29,7 +29,7 @@ from parallel_device.core import ops
 from parallel_device.core.ops import Op, primitive
 
 
-@primitive(fresh=True, on_host=True)
+@primitive(no_alias=True, on_host=True)
 def origins(
     function: Callable[..., Any], args: Any, kwargs: Any, data: Sequence[int], traced: int
 ) -> Any:
