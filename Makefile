@@ -8,38 +8,27 @@ SOURCES := pyproject.toml setup.py $(wildcard collectives/csrc/*)
 PYTEST := -m pytest -p no:cacheprovider
 # $(call on_ranks,environment,count): the tests that take `ranks` or `device`, under mpiexec.
 on_ranks = $(1)/parallel-device run -n $(2) $(PYTEST) --only-mpi --no-summary
-TWO_HOSTS := MPIR_CVAR_NUM_CLIQUES=2 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo
-STAND_IN := PYTHONPATH=tests/fake_gpu
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: demo test lint test-one test-mpi test-fake-gpu test-gpu test-sanitize test-long bench
+.PHONY: demo test test-quick lint test-one test-mpi test-fake-gpu test-gpu test-sanitize test-long bench
 
 demo: .venv/ready
 	FORCE_COLOR=$$(test -t 1 && echo 1) $(BIN)/parallel-device run -n 2 examples/digits.py
 
-test: lint test-one test-mpi test-fake-gpu
+test: lint .venv-openmpi/ready
+	@$(BIN)/python -m tests.runs one mpi fake-gpu
 
 lint: .venv/ready
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	@$(BIN)/ruff check --quiet .
+	@$(BIN)/ruff format --check --quiet .
+	@$(BIN)/mypy
+	@report=$$($(BIN)/lint-imports --no-cache) || { echo "$$report"; exit 1; }
 
-test-one: .venv/ready
-	$(BIN)/python $(PYTEST) -m "not long and not gpu"
+test-quick test-one test-fake-gpu: .venv/ready
+	@$(BIN)/python -m tests.runs $(@:test-%=%)
 
 test-mpi: .venv/ready .venv-openmpi/ready
-	$(call on_ranks,$(BIN),2) -m "not long and not gpu"
-	$(call on_ranks,$(BIN),3) -m "not long and not gpu"
-	PARALLEL_DEVICE_TRANSPORT=mpi $(call on_ranks,$(BIN),3) tests/collectives
-	$(TWO_HOSTS) $(call on_ranks,$(BIN),3) tests/collectives tests/device/test_communication.py
-	$(TWO_HOSTS) $(call on_ranks,$(BIN),4) tests/collectives
-	$(call on_ranks,$(OPENMPI),2) tests/collectives tests/device/test_communication.py
-	PARALLEL_DEVICE_TRANSPORT=mpi $(call on_ranks,$(OPENMPI),4) tests/collectives
-	$(OPENMPI)/python $(PYTEST) tests/jobs/test_failures.py -k "not two-hosts"
-
-test-fake-gpu: .venv/ready
-	$(STAND_IN) $(BIN)/python $(PYTEST) -m gpu
-	$(STAND_IN) $(call on_ranks,$(BIN),2) -m gpu
+	@$(BIN)/python -m tests.runs mpi
 
 # Installs nothing, so it works offline: PYTHON must have the extras mpich, dev and cuda12 or cuda13.
 test-gpu:
@@ -57,7 +46,7 @@ test-sanitize: .venv/ready
 	cd build/sanitize && export PYTHONPATH=$$PWD PYTHONMALLOC=malloc \
 	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	    LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) && \
-	    ../../$(BIN)/python $(PYTEST) tests/collectives/test_native.py && \
+	    ../../$(BIN)/python $(PYTEST) tests/collectives/csrc && \
 	    ../../$(call on_ranks,$(BIN),2) tests/collectives && \
 	    ../../$(call on_ranks,$(BIN),3) tests/collectives
 

@@ -1,15 +1,13 @@
-"""The errors, and the words in which they name ranks and lines."""
+"""The errors, how they name ranks, and which of several to show."""
 
-import sys
-import warnings
-from collections.abc import Callable, Iterable
-from contextvars import ContextVar
+from collections.abc import Iterable, Sequence
 from itertools import groupby
-from types import FrameType
 
 
 class CollectiveError(RuntimeError):
     """Communication between ranks went wrong."""
+
+    exit_status: int | None = None  # for the job, if a peer has exited with one
 
 
 class MismatchError(CollectiveError):
@@ -31,18 +29,11 @@ class CollectiveTimeout(CollectiveError, TimeoutError):
 for _error in (CollectiveError, MismatchError, PeerError, DeadlockError, CollectiveTimeout):
     _error.__module__ = "collectives"
 
-# Packages whose frames lie between the user's line and ours. Layers above add themselves.
-LIBRARIES = {"collectives", "numpy", "optree", "threading", "contextlib", "runpy", "functools"}
-
-# Generated code keeps, under this global, a function from its own line to the user's.
-SOURCE_MAP = "__source_line__"
-# The frame of such code, while it is suspended for a call that is made on its behalf.
-REPLAYING: ContextVar[FrameType | None] = ContextVar("suspended frame", default=None)
-
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """'rank 1', 'rank 1 and rank 2', or for many 'ranks 0-6, 9'."""
-    ordered = sorted(ranks)
+    if not (ordered := sorted(ranks)):
+        return "a rank of another communicator"
     if len(ordered) <= 3:
         *others, last = (f"rank {rank}" for rank in ordered)
         return f"{', '.join(others)} and {last}" if others else last
@@ -55,52 +46,15 @@ def name_ranks(ranks: Iterable[int]) -> str:
     )
 
 
-def is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in LIBRARIES
+def distance_from_cause(error: BaseException) -> int:
+    """0 for a rank's own error; more, the likelier that it only follows from another rank's."""
+    if isinstance(error, PeerError):
+        return 3
+    if isinstance(error, MismatchError):
+        return 1
+    return 2 if isinstance(error, CollectiveError) else 0
 
 
-def user_frame(frame: FrameType | None = None) -> FrameType:
-    """The innermost frame of the user's code, from `frame` or from the caller outwards."""
-    found = frame or sys._getframe(1)
-    while found.f_back is not None and is_ours(found):
-        found = found.f_back
-    return found
-
-
-def line_of(frame: FrameType, number: int) -> str:
-    source_map: Callable[[int], str] | None = frame.f_globals.get(SOURCE_MAP)
-    return source_map(number) if source_map else f"{frame.f_code.co_filename}:{number}"
-
-
-def user_line(origin: FrameType | str | None = None) -> str:
-    """The user's `file:line`. A string is one that was worked out earlier."""
-    if isinstance(origin, str):
-        return origin
-    frame = (origin is None and REPLAYING.get()) or user_frame(origin)
-    return line_of(frame, frame.f_lineno)
-
-
-def summarise(error: BaseException) -> str:
-    """'ValueError: its text (at file:line)', for the ranks that won't see the traceback."""
-    where, step = "", error.__traceback__
-    while step is not None:
-        if not is_ours(step.tb_frame):
-            where = f" (at {line_of(step.tb_frame, step.tb_lineno)})"
-        step = step.tb_next
-    text = str(error)[:2000]
-    return f"{type(error).__name__}{': ' if text else ''}{text}{where}"
-
-
-def warn(text: str, category: type[Warning] = RuntimeWarning) -> None:
-    """Warn at the user's line."""
-    frame = user_frame()
-    module = str(frame.f_globals.get("__name__"))
-    warnings.warn_explicit(text, category, frame.f_code.co_filename, frame.f_lineno, module)
-
-
-def warn_in_passing(text: str) -> None:
-    """Warn in the middle of a call that other ranks rely on, and so never raise."""
-    try:
-        warn(text)
-    except Warning:
-        print(f"RuntimeWarning: {text}", file=sys.stderr, flush=True)
+def first_cause(failures: Sequence[tuple[int, BaseException]]) -> tuple[int, BaseException]:
+    """Of (rank, error) in the order in which they were raised, the one to show."""
+    return min(failures, key=lambda failure: distance_from_cause(failure[1]))

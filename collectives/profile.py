@@ -5,29 +5,26 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from collectives import settings
-from collectives.errors import user_line
-from collectives.runtime import launchers
+from collectives.source import user_line
 
-if TYPE_CHECKING:
-    from collectives.core.call import Call
-    from collectives.progress.group import ProcessGroup
+Event = dict[str, Any]  # as the trace format defines it
 
 MOST_EVENTS = 1_000_000  # for each process; about 200 MB of JSON
 
-timeline: list[dict[str, Any]] | None = None  # None while the profile is off
+timeline: list[Event] | None = None  # None while the profile is off
 _path = ""
 _process = 0
 _dropped = 0
 
 
-def start() -> None:
+def start(world_rank: int) -> None:
+    """Turn the profile on, if the setting asks for it."""
     global timeline, _path, _process
     if timeline is None and (path := settings.profile()):
-        found = launchers.detect()
-        timeline, _path, _process = [], path, found.rank if found else 0
+        timeline, _path, _process = [], path, world_rank
 
 
 def stop() -> None:
@@ -35,7 +32,9 @@ def stop() -> None:
     timeline = None
 
 
-def record(name: str, category: str, rank: int, began: int, ended: int = 0, **details: Any) -> None:
+def record(
+    name: str, category: str, rank: int, began: int, ended: int = 0, **details: object
+) -> None:
     """Add an event on this rank's track. Times are from `time.time_ns()`; the end is now."""
     global _dropped
     if timeline is None or len(timeline) >= MOST_EVENTS:
@@ -48,27 +47,24 @@ def record(name: str, category: str, rank: int, began: int, ended: int = 0, **de
 
 
 def record_collective(
-    group: "ProcessGroup", calls: Sequence["Call"], results: Sequence[Any], began: int, met: int
+    name: str, call: str, process: int, rank: int, times: tuple[int, int, int], size: int, line: str
 ) -> None:
-    ended = time.time_ns()
-    for rank, call, result in zip(group.ranks[group.rank], calls, results):
-        line = user_line(call.origin)
-        size = getattr(result if call.x is None else call.x, "nbytes", 0)
-        details = {"bytes": size, "call": f"{group.context}:{group.gate.calls}", "line": line}
-        times = {"wait_us": (met - began) / 1000, "transfer_us": (ended - met) / 1000}
-        details["member"] = group.engine.address
-        record(call.header.name, "collective", rank, began, ended, **details, **times)
-        record("wait", "wait", rank, began, met, line=line)
-        record("transfer", "transfer", rank, met, ended, line=line)
+    """`call` is the same on all ranks. `times`: this rank came, all had come, and it was over."""
+    began, met, ended = times
+    parts = {"wait_us": (met - began) / 1000, "transfer_us": (ended - met) / 1000}
+    details = {"bytes": size, "call": call, "line": line, "member": process, **parts}
+    record(name, "collective", rank, began, ended, **details)
+    record("wait", "wait", rank, began, met, line=line)
+    record("transfer", "transfer", rank, met, ended, line=line)
 
 
-def export() -> list[dict[str, Any]]:
+def export() -> list[Event]:
     if _dropped:
         sys.stderr.write(f"rank {_process}'s profile is full: {_dropped} later events are lost.\n")
     return timeline or []
 
 
-def _slowest(events: Sequence[dict[str, Any]]) -> str:
+def _slowest(events: Sequence[Event]) -> str:
     """The last to come to a call is the one who waited least, whatever the hosts' clocks say."""
     calls: dict[str, dict[int, float]] = defaultdict(dict)
     for event in events:
@@ -87,7 +83,7 @@ def _slowest(events: Sequence[dict[str, Any]]) -> str:
     )
 
 
-def write(others: Sequence[Sequence[dict[str, Any]]]) -> None:
+def write(others: Sequence[Sequence[Event]]) -> None:
     if timeline is None:
         return
     events = [event for part in (timeline, *others) for event in part]

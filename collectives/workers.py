@@ -1,66 +1,118 @@
-"""A thread for each component but the first, for ops that are large enough to need them."""
+"""The pool of worker threads, on which large ops, `device.run`, `run_threads`, async collectives
+and prefetching all run."""
 
 import contextvars
 import os
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from queue import SimpleQueue
-from typing import Any
+from typing import Generic, TypeVar
 
-Outcome = tuple[Any, BaseException | None]
-
-
-def attempt(job: Callable[[int], Any], index: int) -> Outcome:
-    try:
-        return job(index), None
-    except BaseException as error:
-        return None, error
+T = TypeVar("T")
 
 
-def _serve(inbox: SimpleQueue[Any], index: int) -> None:
-    while (order := inbox.get()) is not None:
-        context, job, outbox = order
-        outbox.put((index, context.run(attempt, job, index)))
-        del order, context, job, outbox  # they hold the op's arrays
+class Task(Generic[T]):
+    """One call of a function, made in a copy of its creator's context (np.errstate is there)."""
 
+    __slots__ = ("_context", "_function", "_running", "done", "error", "result")
 
-class Workers:
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._busy = threading.Lock()
-        self._inboxes: list[SimpleQueue[Any]] = []
-        self._threads: list[threading.Thread] = []
-        self._pid = 0
+    result: T
 
-    def run(self, job: Callable[[int], Any]) -> list[Outcome]:
-        """`job(index)` for every component, each in the caller's context (np.errstate is there)."""
-        if not self._busy.acquire(blocking=False):
-            return [attempt(job, index) for index in range(self._count)]
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._function, self._context = function, contextvars.copy_context()
+        self._running = threading.Lock()
+        self._running.acquire()
+        self.done = False
+        self.error: BaseException | None = None
+
+    def run(self) -> None:
         try:
-            if self._pid != os.getpid():  # the first time, or in a forked child
-                self._start()
-            outbox: SimpleQueue[tuple[int, Outcome]] = SimpleQueue()
-            for inbox in self._inboxes:
-                inbox.put((contextvars.copy_context(), job, outbox))
-            outcomes = {0: attempt(job, 0)}
-            outcomes.update(outbox.get() for _ in self._inboxes)
-            return [outcomes[index] for index in range(self._count)]
-        finally:
-            self._busy.release()
+            self.result = self._context.run(self._function)
+        except BaseException as error:
+            self.error = error
+        del self._function, self._context  # they hold the call's arrays
 
-    def _start(self) -> None:
+    def finish(self) -> None:
+        self.done = True
+        self._running.release()
+
+    def join(self) -> None:
+        """Return once the call has ended. Its exception stays in `error`."""
+        if not self.done:
+            self._running.acquire()
+
+
+class WorkerThread(threading.Thread):
+    """A thread of a pool. The watchdog knows by this class that it isn't one of the user's."""
+
+    def __init__(self, name: str, idle: "deque[WorkerThread]") -> None:
+        super().__init__(name=name, daemon=True)
+        self.inbox: SimpleQueue[Task | None] = SimpleQueue()
+        self._idle = idle
+
+    def run(self) -> None:
+        while (task := self.inbox.get()) is not None:
+            task.run()
+            self._idle.append(self)  # first, so that the caller's next task finds this thread
+            task.finish()
+            del task
+
+
+class WorkerPool:
+    """Threads that are started when they are first needed, and kept until `close`.
+
+    A task never queues behind another, so tasks may wait for each other.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._reset()
+
+    def _reset(self) -> None:
         self._pid = os.getpid()
-        self._inboxes = [SimpleQueue() for _ in range(1, self._count)]
-        self._threads = [
-            threading.Thread(None, _serve, f"parallel-device-{i}", (inbox, i), daemon=True)
-            for i, inbox in enumerate(self._inboxes, 1)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[WorkerThread] = []
+        self._idle: deque[WorkerThread] = deque()
 
-    def stop(self, wait: bool = False) -> None:
-        for inbox in self._inboxes:
-            inbox.put(None)
-        for thread in self._threads if wait else ():
-            thread.join()
-        self._inboxes, self._threads, self._pid = [], [], 0
+    def _take_thread(self) -> WorkerThread:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            thread = WorkerThread(f"{self._name}-{len(self._threads)}", self._idle)
+            self._threads.append(thread)
+            thread.start()
+            return thread
+
+    def start(self, functions: Iterable[Callable[[], T]]) -> list[Task[T]]:
+        """Call each function on a thread of its own. If a thread can't be had, none is called."""
+        if self._pid != os.getpid():  # a forked child has none of its parent's threads
+            self._reset()
+        tasks, threads = [Task(function) for function in functions], []
+        try:
+            for _ in tasks:
+                threads.append(self._take_thread())
+        except BaseException:
+            self._idle.extend(threads)
+            raise
+        for thread, task in zip(threads, tasks):
+            thread.inbox.put(task)
+        return tasks
+
+    def run(self, first: Callable[[], T], *others: Callable[[], T]) -> list[Task[T]]:
+        """Call `first` on this thread and the others beside it, and return once all have ended."""
+        tasks = [Task(first), *self.start(others)]
+        tasks[0].run()
+        tasks[0].finish()
+        for task in tasks:
+            task.join()
+        return tasks
+
+    def close(self, wait: float | None = 0) -> None:
+        """End each thread after its task, waiting up to `wait` seconds for it (None: for ever)."""
+        threads = self._threads
+        self._reset()
+        for thread in threads:
+            thread.inbox.put(None)
+        for thread in threads if wait != 0 else ():
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(wait)

@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         importlib.import_module("parallel_device.shadowing")
         if name != "doctor":
-            importlib.import_module("collectives.settings").validate()
+            importlib.import_module("collectives.backend").settings.validate()
     except (ImportError, ValueError) as error:
         sys.stderr.write(f"parallel-device: {error}\n")
         return 2

@@ -11,15 +11,13 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from collectives import settings
-from collectives.arrays import blas
-from collectives.transports import shm
+from collectives.backend import blas, settings, shm
 from launch import mpiexec
 from launch.cli import UsageError
 
 TRIAL = """
 import json, collectives, numpy
-from collectives.arrays import blas
+from collectives.backend import blas
 
 def trial(comm):
     total = comm.all_reduce(numpy.arange(100_000.0) + comm.rank)
@@ -45,6 +43,8 @@ print(json.dumps(facts))
 
 
 class Finding(NamedTuple):
+    """One line of the report. With a remedy, it is a warning."""
+
     topic: str
     text: str
     remedy: str = ""

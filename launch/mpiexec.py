@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from collectives.runtime import launchers
+from collectives.backend import launchers
 from launch.cli import UsageError
 
 HOST_FLAGS = re.compile(r"--?(hosts?|hostfile|machinefile|f|H|launcher)(=.*)?")
@@ -23,6 +23,8 @@ ONE_HOST = {
 
 
 class Library(NamedTuple):
+    """An MPI library. Its family says whose launcher it needs."""
+
     name: str  # with its version
     family: str
     path: Path | None

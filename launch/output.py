@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 Command = Callable[[str], tuple[list[str], dict[str, str]]]  # given the folder of pipes
 
@@ -19,6 +19,8 @@ MOST_PIPED = 256  # ranks; descriptors are limited, and later ones go through th
 
 
 class _Lines:
+    """Passes one rank's stream on, holding back each line until it is whole."""
+
     def __init__(self, target: BinaryIO, prefix: bytes) -> None:
         self._target, self._prefix = target, prefix
         self._begun = bytearray()
@@ -40,9 +42,7 @@ class _Lines:
 def _pass_on(job: subprocess.Popen[bytes], pipes: selectors.BaseSelector) -> int:
     received: list[int] = []
     stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    previous: list[Any] = [
-        signal.signal(s, lambda number, _: received.append(number)) for s in stops
-    ]
+    previous = [signal.signal(s, lambda number, _: received.append(number)) for s in stops]
     nudged = None
     try:
         while (ready := pipes.select(0.05)) or job.poll() is None:

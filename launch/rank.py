@@ -9,8 +9,7 @@ import runpy
 import sys
 import traceback
 
-from collectives.errors import LIBRARIES
-from collectives.runtime import launchers, shutdown
+from collectives.backend import LIBRARIES, launchers, note_exit
 
 LIBRARIES.add("launch")
 
@@ -51,7 +50,7 @@ def run_program(folder: str, encoded: str) -> None:
     except SystemExit as stop:
         last = traceback.extract_tb(stop.__traceback__)[-1]
         status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
-        shutdown.note_exit(status, f"{last.filename}:{last.lineno}")
+        note_exit(status, f"{last.filename}:{last.lineno}")
         raise
 
 

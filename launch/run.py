@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Sequence
 
-from collectives import settings
+from collectives.backend import settings
 from launch import mpiexec, rank
 from launch.cli import UsageError, positive
 from launch.output import run_job

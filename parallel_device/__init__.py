@@ -10,7 +10,10 @@ from collectives import (
     MismatchError,
     PeerError,
 )
-from parallel_device import nn
+from parallel_device import (
+    _released_names,  # noqa: F401
+    nn,
+)
 from parallel_device.autodiff.api import (
     Tape,
     grad,
@@ -21,8 +24,8 @@ from parallel_device.autodiff.api import (
 )
 from parallel_device.autodiff.checking import check_gradients
 from parallel_device.autodiff.custom import custom_gradient
-from parallel_device.core import methods as _methods  # noqa: F401
-from parallel_device.core.tensor import ParallelTensor, VaryingError
+from parallel_device.core.errors import VaryingError
+from parallel_device.core.tensor import ParallelTensor
 from parallel_device.device import ParallelDevice
 from parallel_device.spmd.communication import (
     all_gather,

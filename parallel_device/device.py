@@ -2,23 +2,28 @@
 
 import numbers
 import re
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import NoReturn, Self
 
 import collectives
-from collectives import settings
-from collectives.arrays.devices import CPU, Device, gpu_count, open_gpu
-from collectives.communicator import split_group
-from collectives.core.call import make_call
-from collectives.core.executor import Executor
-from collectives.runtime import launchers
+from collectives.backend import (
+    CPU,
+    Device,
+    MultiRankCommunicator,
+    gpu_count,
+    launchers,
+    open_gpu,
+    settings,
+)
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LOCAL_VIEW
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import PyTree
 from parallel_device.spmd import generators, sharding
-from parallel_device.spmd import run as running
+from parallel_device.spmd import run as per_rank
 from parallel_device.storage import loading, prefetch, reading
+from parallel_device.storage.access import Url
 
 MOST_COMPONENTS = 1024
 
@@ -36,7 +41,7 @@ def _default_components() -> int | list[str]:
     return [f"cuda:{found.local_rank % gpus}"] if found else [f"cuda:{i}" for i in range(gpus)]
 
 
-def _places(components: Any) -> list[Device]:
+def _local_devices(components: object) -> list[Device]:
     if isinstance(components, str):
         components = components.split(",")
     if isinstance(components, bool) or not isinstance(components, numbers.Integral | Iterable):
@@ -48,10 +53,10 @@ def _places(components: Any) -> list[Device]:
     names = [] if count is not None else list(components)  # type: ignore[arg-type]
     if not 1 <= (count := len(names) if count is None else count) <= MOST_COMPONENTS:
         raise ValueError(f"A process takes 1 to {MOST_COMPONENTS} components, not {count}.")
-    return [_place(name) for name in names] or [CPU] * count
+    return [_local_device(name) for name in names] or [CPU] * count
 
 
-def _place(name: Any) -> Device:
+def _local_device(name: object) -> Device:
     match = isinstance(name, str) and re.fullmatch(r"(cpu|cuda)(?::(\d+))?", name.strip().lower())
     if not match:
         raise ValueError(f'Unknown device name {name!r}. Use "cpu", or "cuda:0" for a GPU.')
@@ -75,7 +80,7 @@ class ParallelDevice(BaseParallelDevice):
         timeout: float | None = None,
     ) -> None:
         settings.validate()
-        local_devices = _places(_default_components() if components is None else components)
+        local_devices = _local_devices(_default_components() if components is None else components)
         seconds = None if timeout is None else settings.seconds(timeout)
         comm = collectives.world() if comm is None else comm
         if not isinstance(comm, collectives.Communicator):
@@ -83,27 +88,23 @@ class ParallelDevice(BaseParallelDevice):
                 f"comm must be a collectives.Communicator, not {type(comm).__name__}. For one of "
                 "mpi4py's, pass collectives.from_mpi(comm)."
             )
-        group = split_group(comm, "ParallelDevice()", 0, 0, seconds)
-        assert group is not None
         state = generators.GlobalStream.host_state() if comm.size > 1 and not comm.rank else None
-        hello = make_call("share", 0, 1, [len(local_devices), state], name="ParallelDevice()")
-        counts, states = zip(*Executor(group).execute([hello])[0])
-        team = Executor(group, counts)
-        super().__init__(team, local_devices, team.ranks)
-        self.streams = generators.GlobalStream(states[0])
-        self.process_index, self.process_count = group.rank, group.size
+        ranks, state = MultiRankCommunicator.over(
+            comm, len(local_devices), "ParallelDevice()", seconds, greeting=state
+        )
+        super().__init__(ranks, local_devices)
+        generators.GLOBAL_STREAMS[self] = generators.GlobalStream(state)
+        self.process_index, self.process_count = ranks.process_index, ranks.process_count
         self.components = tuple(
             f"cuda:{local.index}" if local.gpu else f"cpu:{i}"
             for i, local in enumerate(local_devices)
         )
-        weakref.finalize(self, group.engine.orphans.append, group).atexit = False
-        weakref.finalize(self, self.workers.stop).atexit = False
 
     def __repr__(self) -> str:
         processes = f", process {self.process_index} of {self.process_count}"
         return (
             f"<ParallelDevice of size {self.size}: {', '.join(self.components)}"
-            f"{processes * (self.process_count > 1)}, over {self.team.transport}>"
+            f"{processes * (self.process_count > 1)}, over {self.comm.transport}>"
         )
 
     def __enter__(self) -> Self:
@@ -119,72 +120,71 @@ class ParallelDevice(BaseParallelDevice):
         CURRENT.set(previous)
         self.blas.__exit__()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("A ParallelDevice can't be pickled or copied. Make one in each process.")
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def _require_open(self) -> None:
-        if self.team.group.closed:
+        if self.comm.closed:
             raise collectives.CollectiveError("This device has been closed. Make a new one.")
 
     def _in_lockstep(self) -> Self:
         self._require_open()
-        if (local_view := LOCAL_VIEW.get()) is not None and local_view.team is self.team:
+        if (local_view := LOCAL_VIEW.get()) is not None and local_view.whole is self:
             raise RuntimeError(
                 "The device's own methods act on all components, and can't be called inside "
                 "device.run. There, use par.all_gather, par.broadcast and the other collectives."
             )
         return self
 
-    def pack(self, values: Sequence[Any], *, copy: bool = True) -> Any:
+    def pack(self, values: Sequence[PyTree], *, copy: bool = True) -> PyTree:
         """A varying tensor (or nest) from one value for each local component.
 
         With `copy=False` it uses the values' own memory, which must not overlap.
         """
         return sharding.pack(self._in_lockstep(), values, copy)
 
-    def unpack(self, t: Any) -> list[Any]:
+    def unpack(self, t: PyTree) -> list[PyTree]:
         """The local components, not copied. Those of a replicated tensor are read-only."""
         return sharding.unpack(self, t)
 
-    def replicate(self, x: Any) -> Any:
+    def replicate(self, x: PyTree) -> PyTree:
         """A copy of device 0's value on every device. Collective."""
         return sharding.replicate(self._in_lockstep(), x)
 
-    def shard(self, x: Any, axis: int = 0) -> Any:
+    def shard(self, x: PyTree, axis: int = 0) -> PyTree:
         """Copies of `np.array_split`'s pieces. Every process passes the same whole `x`."""
         return sharding.shard(self._in_lockstep(), x, axis)
 
-    def unshard(self, t: Any, axis: int = 0) -> Any:
+    def unshard(self, t: PyTree, axis: int = 0) -> PyTree:
         """All devices' components joined into one host array; 0-d ones stack. Collective."""
         return sharding.unshard(self._in_lockstep(), t, axis)
 
-    def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, fn: Callable[..., PyTree], /, *args: object, **kwargs: object) -> PyTree:
         """Call `fn` for each component, concurrently, with plain arrays. Collective.
 
         The results come back as varying tensors. Inside, `par`'s collectives take plain arrays.
         """
-        return running.run(self, fn, args, kwargs)
+        return per_rank.run(self, fn, args, kwargs)
 
-    def rng(self, seed: Any = None) -> Any:
+    def rng(self, seed: generators.Seed | ParallelTensor = None) -> generators.Generator:
         """A Generator with an independent stream on each device, set by its id and the seed."""
         return generators.independent(self._in_lockstep(), seed)
 
-    def load(self, url: Any, *, reshard_axis: int | None = None) -> Any:
+    def load(self, url: Url, *, reshard_axis: int | None = None) -> PyTree:
         """What `par.save` stored. Varying leaves need `reshard_axis` on another size of device."""
         return loading.load(self._in_lockstep(), url, reshard_axis)
 
-    def read(self, url: Any, axis: int = 0) -> Any:
+    def read(self, url: Url, axis: int = 0) -> PyTree:
         """`shard(np.load(url), axis)`, with each device reading only its part of the file."""
         return reading.read(self._in_lockstep(), url, axis)
 
-    def prefetch(self, batches: Iterable[Any], size: int = 2) -> Iterator[Any]:
+    def prefetch(self, batches: Iterable[PyTree], size: int = 2) -> Iterator[PyTree]:
         """`map(shard, batches)`, with up to `size` batches made ready in the background."""
         return prefetch.prefetch(self._in_lockstep(), batches, size)
 
     def close(self) -> None:
         """Free the communicator and the threads. Tensors keep their values."""
-        self.workers.stop(wait=True)
-        self.team.group.close()
+        self.comm.close()

@@ -5,15 +5,20 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from collectives.backend import Array
+from parallel_device.autodiff.primitives import Value
 from parallel_device.autodiff.rules.reductions import axes_of, product_of_others, unreduced
 from parallel_device.autodiff.rules.table import CONSTANT, Pullbacks, rule
+from parallel_device.autodiff.tape import Cotangents
 from parallel_device.core.context import CURRENT
 from parallel_device.core.dispatch import apply
 from parallel_device.core.gpu import module_of
 from parallel_device.core.host_transfer import check_when_read
-from parallel_device.core.ops import Op, primitive
+from parallel_device.core.op import Op, primitive
 from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import Axis
 
 __all__ = [
     "cross_entropy",
@@ -29,35 +34,35 @@ __all__ = [
 FEW_CLASSES = 48  # up to here NumPy reduces faster across rows than along each short one
 
 
-def _call(op: Op, *args: Any) -> Any:
+def _call(op: Op, *args: object) -> Any:
     on_device = CURRENT.get() is not None or ParallelTensor in map(type, args)
     return apply(op, args) if on_device else op.function(*args)
 
 
-def _array(x: Any) -> Any:
+def _array(x: ArrayLike) -> Value:
     return x if hasattr(x, "ndim") else np.asarray(x)
 
 
-def _floating(x: Any) -> Any:
+def _floating(x: Value) -> Value:
     return x.astype(np.float64) if x.dtype.kind in "biu" else x
 
 
 @primitive(no_alias=True, simple=True)
-def _relu(x: Any) -> Any:
+def _relu(x: Array) -> Array:
     return np.maximum(x, 0)
 
 
 @rule(_relu)
-def _relu_rule(out: Any, x: Any) -> Pullbacks:
+def _relu_rule(out: Value, x: Value) -> Pullbacks:
     return [(lambda g, out: g * (out > 0), out)]
 
 
-def relu(x: Any) -> Any:
+def relu(x: ArrayLike) -> Value:
     """max(x, 0). Its slope at 0 is 0."""
     return _call(_relu, _array(x))
 
 
-def _exponentials(x: Any, axis: Any) -> tuple[Any, Any, Any]:
+def _exponentials(x: Array, axis: Axis) -> tuple[Array, Array, Array]:
     """The largest value, exp(x - that), and the sum of those. A row of -inf sums to 0."""
     xp, x = module_of(x), _floating(x)
     top = x.max(axis, keepdims=True)
@@ -67,58 +72,58 @@ def _exponentials(x: Any, axis: Any) -> tuple[Any, Any, Any]:
 
 
 @primitive(no_alias=True)
-def _softmax(x: Any, axis: Any) -> Any:
+def _softmax(x: Array, axis: Axis) -> Array:
     _, powers, total = _exponentials(x, axis)
     return powers / (total + (total == 0))
 
 
 @primitive(no_alias=True)
-def _log_softmax(x: Any, axis: Any) -> Any:
+def _log_softmax(x: Array, axis: Axis) -> Array:
     top, _, total = _exponentials(x, axis)
     return x - top - module_of(x).log(total + (total == 0))
 
 
 @primitive(no_alias=True)
-def _logsumexp(x: Any, axis: Any, keepdims: bool) -> Any:
+def _logsumexp(x: Array, axis: Axis, keepdims: bool) -> Array:
     top, _, total = _exponentials(x, axis)
     with np.errstate(divide="ignore"):
         result = module_of(x).log(total) + top
     return result if keepdims else result.squeeze(axis)[()]
 
 
-def _softmax_back(g: Any, out: Any, axis: Any) -> Any:
+def _softmax_back(g: Value, out: Value, axis: Axis) -> Value:
     return out * (g - (g * out).sum(axis, keepdims=True))
 
 
 @rule(_softmax)
-def _softmax_rule(out: Any, x: Any, axis: Any) -> Pullbacks:
+def _softmax_rule(out: Value, x: Value, axis: Axis) -> Pullbacks:
     return [(_softmax_back, out, axis)]
 
 
 @rule(_log_softmax)
-def _log_softmax_rule(out: Any, x: Any, axis: Any) -> Pullbacks:
+def _log_softmax_rule(out: Value, x: Value, axis: Axis) -> Pullbacks:
     return [(lambda g, out: g - np.exp(out) * g.sum(axis, keepdims=True), out)]
 
 
 @rule(_logsumexp)
-def _logsumexp_rule(out: Any, x: Any, axis: Any, keepdims: bool) -> Pullbacks:
+def _logsumexp_rule(out: Value, x: Value, axis: Axis, keepdims: bool) -> Pullbacks:
     return [(lambda g, x: unreduced(g, axes_of(x, axis), keepdims) * softmax(x, axis), x)]
 
 
-def softmax(x: Any, axis: Any = -1) -> Any:
+def softmax(x: ArrayLike, axis: Axis = -1) -> Value:
     """exp(x), scaled to sum to 1 along `axis`. Where all of x is -inf, it is 0."""
     return _call(_softmax, _array(x), axis)
 
 
-def log_softmax(x: Any, axis: Any = -1) -> Any:
+def log_softmax(x: ArrayLike, axis: Axis = -1) -> Value:
     return _call(_log_softmax, _array(x), axis)
 
 
-def logsumexp(x: Any, axis: Any = -1, keepdims: bool = False) -> Any:
+def logsumexp(x: ArrayLike, axis: Axis = -1, keepdims: bool = False) -> Value:
     return _call(_logsumexp, _array(x), axis, keepdims)
 
 
-def _refuse_outside(what: str, count: int, extremes: Any) -> None:
+def _refuse_outside(what: str, count: int, extremes: np.ndarray) -> None:
     low, high = extremes
     if low < 0 or high >= count:
         raise ValueError(
@@ -126,7 +131,7 @@ def _refuse_outside(what: str, count: int, extremes: Any) -> None:
         )
 
 
-def _checked(ids: Any, count: int, what: str) -> Any:
+def _checked(ids: Array, count: int, what: str) -> Array:
     """Indices as intp. On a GPU, one out of range is reported at the next read."""
     if ids.dtype.kind not in "iu" and ids.size:
         raise TypeError(f"{what} must be integers, not {ids.dtype}. Convert them with astype(int).")
@@ -139,7 +144,7 @@ def _checked(ids: Any, count: int, what: str) -> Any:
 
 
 @primitive(no_alias=True)
-def _cross_entropy(logits: Any, labels: Any) -> tuple[Any, Any]:
+def _cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
     """The losses, and their slopes by the logits: the probabilities, less 1 at each label."""
     if not logits.ndim or labels.shape != logits.shape[:-1]:
         raise ValueError(
@@ -168,12 +173,12 @@ def _cross_entropy(logits: Any, labels: Any) -> tuple[Any, Any]:
 
 
 @primitive(no_alias=True)
-def _one_hot(labels: Any, like: Any) -> Any:
+def _one_hot(labels: Array, like: Array) -> Array:
     xp = module_of(like)
     return (labels[..., None] == xp.arange(like.shape[-1])).astype(like.dtype)
 
 
-def _cross_entropy_back(g: list[Any], slopes: Any, labels: Any) -> Any:
+def _cross_entropy_back(g: Cotangents, slopes: Value, labels: Value) -> Value:
     by_losses, by_slopes = g
     total = None if by_losses is None else by_losses[..., None] * slopes
     if by_slopes is None:
@@ -183,23 +188,23 @@ def _cross_entropy_back(g: list[Any], slopes: Any, labels: Any) -> Any:
 
 
 @rule(_cross_entropy)
-def _cross_entropy_rule(out: Any, logits: Any, labels: Any) -> Pullbacks:
+def _cross_entropy_rule(out: Value, logits: Value, labels: Value) -> Pullbacks:
     return [(_cross_entropy_back, out[1], labels)]
 
 
 @rule(_one_hot)
-def _one_hot_rule(out: Any, labels: Any, like: Any) -> Pullbacks:
+def _one_hot_rule(out: Value, labels: Value, like: Value) -> Pullbacks:
     return [None, CONSTANT]
 
 
-def cross_entropy(logits: Any, labels: Any) -> Any:
+def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Value:
     """-log_softmax(logits)[label] for each example. Classes are the last axis."""
     return _call(_cross_entropy, _array(logits), _array(labels))[0]
 
 
 # On the host for a GPU too: its atomic additions come in another order on every run.
 @primitive(no_alias=True, on_host=True)
-def _segments(data: Any, ids: Any, count: Any, ufunc: np.ufunc) -> Any:
+def _segments(data: Array, ids: Array, count: int, ufunc: np.ufunc) -> Array:
     if (count := operator.index(count)) < 0 or not ids.ndim or ids.shape != data.shape[: ids.ndim]:
         raise ValueError(
             f"Segments need a count of 0 or more and an id for each row of data, but the count is "
@@ -211,28 +216,28 @@ def _segments(data: Any, ids: Any, count: Any, ufunc: np.ufunc) -> Any:
     return totals
 
 
-def _segment_prod_back(g: Any, data: Any, ids: Any, count: Any) -> Any:
+def _segment_prod_back(g: Value, data: Value, ids: Value, count: int) -> Value:
     return g[ids] * product_of_others(
         data, lambda x: segment_sum(x, ids, count)[ids], lambda x: segment_prod(x, ids, count)[ids]
     )
 
 
 @rule(_segments)
-def _segments_rule(out: Any, data: Any, ids: Any, count: Any, ufunc: np.ufunc) -> Pullbacks:
+def _segments_rule(out: Value, data: Value, ids: Value, count: int, ufunc: np.ufunc) -> Pullbacks:
     return [(operator.getitem, ids) if ufunc is np.add else (_segment_prod_back, data, ids, count)]
 
 
-def segment_sum(data: Any, ids: Any, count: int) -> Any:
+def segment_sum(data: ArrayLike, ids: ArrayLike, count: int) -> Value:
     """For each id below `count`, the sum of this device's rows with that id, or 0."""
     return _call(_segments, _array(data), _array(ids), count, np.add)
 
 
-def segment_prod(data: Any, ids: Any, count: int) -> Any:
+def segment_prod(data: ArrayLike, ids: ArrayLike, count: int) -> Value:
     """As `segment_sum`, with products; 1 for an empty segment."""
     return _call(_segments, _array(data), _array(ids), count, np.multiply)
 
 
-def segment_mean(data: Any, ids: Any, count: int) -> Any:
+def segment_mean(data: ArrayLike, ids: ArrayLike, count: int) -> Value:
     """As `segment_sum`, with means; 0 for an empty segment."""
     data, ids = _floating(_array(data)), _array(ids)
     sizes = np.maximum(segment_sum(np.ones_like(ids, np.int64), ids, count), 1).astype(data.dtype)

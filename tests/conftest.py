@@ -33,7 +33,16 @@ with contextlib.suppress(ImportError):
     import cupy  # noqa: F401  (the stand-in has no driver by which to be found)
 
 GPUS = places.gpu_count()
-STDERR = os.dup(2)
+STDERR = pytest.StashKey[int]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only three threads or components")
+
+
+def pytest_configure(config):
+    """Output is not being captured at this moment, so this is the real standard error."""
+    config.stash[STDERR] = os.dup(2)
 
 
 def under_mpi(config):
@@ -44,14 +53,15 @@ def pytest_generate_tests(metafunc):
     mpi = [pytest.mark.mpi] if under_mpi(metafunc.config) else []
     gpu = [*mpi, pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="there is no GPU")]
     host_only = metafunc.definition.get_closest_marker("host_only")
+    sizes = [3] if metafunc.config.getoption("--quick") else [1, 2, 3, 4]
     if "ranks" in metafunc.fixturenames:
-        counts = ["world"] if mpi else [1, 2, 3, 4]
+        counts = ["world"] if mpi else sizes
         layouts = [pytest.param((n, False), marks=mpi, id=f"{n}") for n in counts]
         if not host_only:
             layouts += [pytest.param((n, True), marks=gpu, id=f"{n}-gpu") for n in counts[::2]]
         metafunc.parametrize("ranks", layouts, indirect=True)
     if "device" in metafunc.fixturenames:
-        counts = ["one-each", "uneven"] if mpi else ["1", "2", "3", "4"]
+        counts = ["one-each", "uneven"] if mpi else list(map(str, sizes))
         layouts = [pytest.param(name, marks=mpi) for name in counts]
         if not host_only:
             names = ["gpu-each"] if mpi else ["gpu-1", "gpu-3", "gpu-shared", "gpu-beside-cpu"]
@@ -112,7 +122,9 @@ def rng():
 @pytest.fixture(autouse=True)
 def deadline(request):
     marker = request.node.get_closest_marker("deadline")
-    faulthandler.dump_traceback_later(marker.args[0] if marker else 120, exit=True, file=STDERR)
+    faulthandler.dump_traceback_later(
+        marker.args[0] if marker else 120, exit=True, file=request.config.stash[STDERR]
+    )
     yield
     faulthandler.cancel_dump_traceback_later()
 

@@ -1,21 +1,28 @@
 """Helpers that several test files share."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from collectives import procfs
 from collectives.arrays.devices import to_host
+from collectives.runtime import launchers
 from launch import mpiexec
 
 ROOT = Path(__file__).parent.parent
 DTYPES = [*map(np.dtype, "?bBhHiIlLefdFD"), np.dtype(ml_dtypes.bfloat16)]
+LAUNCHER_SECONDS = 10
 TWO_HOSTS = {
     "MPIR_CVAR_NUM_CLIQUES": "2",
     "MPIR_CVAR_CH4_NETMOD": "ofi",
@@ -65,17 +72,53 @@ class Job(NamedTuple):
     seconds: float
 
 
-def run(command, environment=None, seconds=90, **options):
-    began = time.monotonic()
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+class LauncherHung(AssertionError):
+    """mpiexec went on after all its ranks had ended. Rarely, Open MPI's does."""
+
+
+def run(command, environment=None, seconds=90, is_launcher=False, **options):
+    """A command's outcome. Whatever happens, this returns in time and leaves no process."""
+    began = seen_ranks = time.monotonic()
     environment = {**os.environ, **(environment or {})}
-    with subprocess.Popen(list(map(str, command)), env=environment, **pipes, **options) as process:
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        streams = {"stdout": out, "stderr": errors, "stdin": subprocess.DEVNULL}
+        process = subprocess.Popen(list(map(str, command)), env=environment, **streams, **options)
+
+        def output():
+            return [(file.seek(0), file.read())[1] for file in (out, errors)]
+
         try:
-            out, errors = process.communicate(timeout=seconds)
-        except subprocess.TimeoutExpired:
-            process.terminate()
-            raise AssertionError(f"the job hung: {process.communicate(timeout=20)}") from None
-    return Job(process.returncode, out, errors, time.monotonic() - began)
+            while not has_ended(process, 0.5):
+                now = time.monotonic()
+                if not is_launcher or any(map(is_rank, procfs.descendants(process.pid))):
+                    seen_ranks = now
+                if now - seen_ranks > LAUNCHER_SECONDS:
+                    raise LauncherHung(f"the launcher outlived its ranks: {output()}")
+                assert now - began < seconds, f"the job hung for {seconds} s: {output()}"
+        finally:
+            kill_tree(process)
+        return Job(process.returncode, *output(), time.monotonic() - began)
+
+
+def has_ended(process, seconds):
+    try:
+        process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return False
+    return True
+
+
+def is_rank(pid):
+    return procfs.program_name(pid) not in launchers.DAEMONS
+
+
+def kill_tree(process):
+    """End a process that is still running, and all that it has started."""
+    if process.poll() is None:
+        for pid in (*procfs.descendants(process.pid), process.pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        process.wait()
 
 
 def write_script(folder, code):
@@ -93,7 +136,13 @@ def line_with(path, text):
 def mpirun(processes, *arguments, environment=None, **options):
     """`python arguments` under the bare launcher."""
     command, defaults = mpiexec.command(processes, [sys.executable, *map(str, arguments)])
-    return run(command, {**defaults, **(environment or {})}, **options)
+    attempt = partial(
+        run, command, {**defaults, **(environment or {})}, is_launcher=True, **options
+    )
+    try:
+        return attempt()
+    except LauncherHung:  # its own race, which says nothing about us
+        return attempt()
 
 
 def cli(*arguments, **options):

@@ -4,7 +4,10 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from threadpoolctl import LibController
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -16,7 +19,7 @@ THREAD_VARIABLES = (
 )
 
 _lock = threading.RLock()
-_libraries: list[Any] = []
+_libraries: list["LibController"] = []
 _modules_seen = 0
 _expected: dict[str, int] = {}  # by library: the thread count, unless the user has changed it
 _process_share: int | None = None
@@ -39,7 +42,7 @@ def process_share() -> int:
     return _process_share or len(cores())
 
 
-def _limit(threads: int) -> list[tuple[Any, int]]:
+def _limit(threads: int) -> list[tuple["LibController", int]]:
     """Lower every BLAS library that the user has left alone. Returns the previous counts."""
     global _libraries, _modules_seen
     if any(os.environ.get(name) for name in THREAD_VARIABLES):
@@ -58,7 +61,7 @@ def _limit(threads: int) -> list[tuple[Any, int]]:
     return previous
 
 
-def _set(library: Any, threads: int) -> None:
+def _set(library: "LibController", threads: int) -> None:
     library.set_num_threads(threads)
     _expected[library.filepath] = threads
 
@@ -77,7 +80,7 @@ class Sharing:
     def __init__(self, count: int) -> None:
         self._count = count
         self._depth = 0
-        self._previous: list[tuple[Any, int]] = []
+        self._previous: list[tuple[LibController, int]] = []
 
     def __enter__(self) -> None:
         with _lock:

@@ -1,42 +1,51 @@
-"""Where an array lives. `Place` is the backend interface, with a NumPy and a CuPy side."""
+"""The devices on which arrays live: the CPU, with NumPy, and GPUs, with CuPy."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-Array = Any  # a NumPy or CuPy array
+if TYPE_CHECKING:
+    from cupy import ndarray as GpuArray
+    from cupy.cuda import Stream
+else:  # CuPy is optional, and takes seconds to import
+    GpuArray = Stream = Any
+
+Array: TypeAlias = np.ndarray | GpuArray  # on either kind of device
+Shape = tuple[int, ...]
 
 _NO_SCOPE = nullcontext()
 
 
 class Device:
-    """The host's memory."""
+    """Where an array lives, and how to make one there. This base class is the CPU."""
 
     gpu = False
     index = -1
-    xp: Any = np
+    xp: ModuleType = np  # its array module
 
-    def scope(self) -> AbstractContextManager[Any]:
-        """Makes this place current for the calling thread."""
+    def scope(self) -> AbstractContextManager[object]:
+        """Makes this device current for the calling thread."""
         return _NO_SCOPE
 
-    def pinned(self) -> "Device":
-        """This place with the calling thread's current stream, for another thread to work on."""
+    def on_current_stream(self) -> "Device":
+        """This device with the calling thread's current stream, for another thread to work on."""
         return self
 
-    def holds(self, x: Any) -> bool:
+    def holds(self, x: object) -> bool:
         return not on_gpu(x)
 
-    def put(self, x: Array, copy: bool = False) -> Array:
+    def put(self, x: ArrayLike, copy: bool = False) -> Array:
         """`x` as an array here; `x` itself if it is here already and no copy is asked for."""
         if on_gpu(x):
             return to_host(x)
         return np.array(x, copy=True) if copy else np.asarray(x)
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    def empty(self, shape: Shape, dtype: np.dtype) -> Array:
         return np.empty(shape, dtype)
 
     def synchronise(self) -> None:
@@ -48,12 +57,12 @@ class Gpu(Device):
 
     gpu = True
 
-    def __init__(self, index: int, stream: Any = None) -> None:
+    def __init__(self, index: int, stream: Stream | None = None) -> None:
         self.xp = sys.modules["cupy"]
         self.index = index
         self._stream = stream
 
-    def scope(self) -> AbstractContextManager[Any]:
+    def scope(self) -> AbstractContextManager[object]:
         if self._stream is not None:
             return self._on_stream()
         if self.xp.cuda.runtime.getDevice() == self.index:
@@ -62,19 +71,19 @@ class Gpu(Device):
 
     @contextmanager
     def _on_stream(self) -> Iterator[None]:
-        with self.xp.cuda.Device(self.index), self._stream:
+        with self.xp.cuda.Device(self.index), self.stream():
             yield
 
-    def stream(self) -> Any:
+    def stream(self) -> Stream:
         return self._stream or self.xp.cuda.get_current_stream(self.index)
 
-    def pinned(self) -> Device:
+    def on_current_stream(self) -> Device:
         return Gpu(self.index, self.stream())
 
-    def holds(self, x: Any) -> bool:
+    def holds(self, x: object) -> bool:
         return on_gpu(x) and x.device.id == self.index
 
-    def put(self, x: Array, copy: bool = False) -> Array:
+    def put(self, x: ArrayLike, copy: bool = False) -> Array:
         if not self.holds(x):
             # From another GPU too: the host orders the copy after the work of both streams.
             host = np.asarray(to_host(x))
@@ -84,7 +93,7 @@ class Gpu(Device):
         with self.scope():
             return self.xp.array(x)
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    def empty(self, shape: Shape, dtype: np.dtype) -> Array:
         with self.scope():
             return self.xp.empty(shape, dtype)
 
@@ -97,22 +106,22 @@ class Gpu(Device):
 CPU = Device()
 
 # Called with a GPU's index before the host blocks on it. NCCL's entry waits with a deadline.
-BEFORE_HOST_WAITS: list[Any] = []
+BEFORE_HOST_WAITS: list[Callable[[int], None]] = []
 
 
-def entered(places: Iterable[Device]) -> ExitStack:
-    """Enter every place's GPU and stream; the last stays current."""
+def entered(devices: Iterable[Device]) -> ExitStack:
+    """Enter every device's GPU and stream; the last stays current."""
     with ExitStack() as stack:
-        for device in places:
+        for device in devices:
             stack.enter_context(device.scope())
         return stack.pop_all()
 
 
-def on_gpu(x: Any) -> bool:
+def on_gpu(x: object) -> TypeGuard[GpuArray]:
     return "cupy" in sys.modules and isinstance(x, getattr(sys.modules["cupy"], "ndarray", ()))
 
 
-def device_of_array(x: Any) -> Device:
+def device_of_array(x: object) -> Device:
     return Gpu(x.device.id) if on_gpu(x) else CPU
 
 
@@ -124,8 +133,8 @@ def current_gpu() -> Device:
     return Gpu(cupy.cuda.runtime.getDevice())
 
 
-def to_host(x: Array, pinned: bool = False) -> Any:
-    """A host value as it is; a GPU array as a host copy, once its stream has got there."""
+def to_host(x: object, pinned: bool = False) -> Any:
+    """A host value as it is; a GPU array as a host copy, after the work queued before it."""
     if not on_gpu(x):
         return x
     device = Gpu(x.device.id)

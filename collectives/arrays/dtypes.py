@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -17,14 +16,13 @@ def is_numeric(dtype: np.dtype) -> bool:
     return dtype.kind in "biufc" and dtype.isbuiltin != 2 or dtype.name == "bfloat16"
 
 
-def as_array(x: Any) -> Array:
-    """`x` as a numeric array in native byte order. It may be `x` itself."""
-    if type(x) is not np.ndarray and not on_gpu(x):
-        if x is None:
-            raise TypeError("expected an array, a number or a list of numbers, but got None.")
-        if isinstance(x, np.ndarray) and hasattr(x, "mask"):
-            raise TypeError("a masked array would lose its mask. Pass x.filled(...) instead.")
-        x = np.asarray(x)
+def as_array(value: object) -> Array:
+    """A numeric array in native byte order. It may be `value` itself."""
+    if value is None:
+        raise TypeError("expected an array, a number or a list of numbers, but got None.")
+    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
+        raise TypeError("a masked array would lose its mask. Pass x.filled(...) instead.")
+    x = value if type(value) is np.ndarray or on_gpu(value) else np.asarray(value)
     if not is_numeric(x.dtype):
         raise TypeError(
             f"only numeric and bool arrays can be sent, not dtype {x.dtype}; objects are never "

@@ -2,72 +2,75 @@
 
 import threading
 from collections import deque
-from typing import Any
+from functools import partial
 
-from collectives.arrays.devices import CPU
+from collectives.arrays.devices import CPU, Array
 from collectives.core.call import Call
 from collectives.core.executor import Executor, Rejected
-from collectives.errors import user_line
-from collectives.progress.watchdog import Wait
+from collectives.progress.group import Process
+from collectives.progress.threads import Worker
+from collectives.source import user_line
+from collectives.workers import WorkerPool
 
 
 class Pending:
     """A collective in progress."""
 
-    def __init__(self, team: Executor) -> None:
-        self._office = team.group.engine
-        self._outcome: list[Any] = []
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._outcome: Array | BaseException | None = None
 
-    def wait(self) -> Any:
+    def wait(self) -> Array:
         """The result, or the call's error. It may be asked for again."""
-        if not self._outcome:
-            self._office.wait(Wait("parked", lambda: self._outcome))
-        if isinstance(self._outcome[0], BaseException):
-            raise self._outcome[0]
-        return self._outcome[0]
+        while self._outcome is None:
+            self._process.wait_for_own_threads(lambda: self._outcome is not None)
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        return self._outcome
 
 
-class Background:
-    """Runs calls in order on a thread, which holds the group for as long as it has any. So an
-    ordinary collective that follows waits its turn, and the order is the program's."""
+class AsyncQueue:
+    """Executes calls in order on a worker thread, which holds the call lock for as long as it has
+    any. So an ordinary collective that follows waits its turn, and the order is the program's."""
 
-    def __init__(self, team: Executor) -> None:
-        self._team = team
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._group = executor, executor.group
         self._queue: deque[tuple[Call, Pending]] = deque()
         self._lock = threading.Lock()
+        self._pool = WorkerPool("collectives-async")
+        self._group.on_close.append(self._pool.close)
 
     def submit(self, call: Call) -> Pending:
-        team, pending = self._team, Pending(self._team)
-        group = team.group
+        group, pending = self._group, Pending(self._group.process)
         if call.error or not group.engine.threadsafe:
-            pending._outcome += team.execute([call])
+            (pending._outcome,) = self._executor.execute([call])
             return pending
-        call.origin, call.device = user_line(), call.device and call.device.pinned()
+        call.origin, call.device = user_line(), call.device and call.device.on_current_stream()
         with self._lock:
-            if self._queue:
-                self._queue.append((call, pending))
-                return pending
-            group.claim()
+            if not self._queue:
+                group.acquire()
+                self._pool.start([partial(self._work, Worker(group.engine.threads))])
             self._queue.append((call, pending))
-            group.engine.watchdog.hire(1)
-        threading.Thread(None, self._work, "collectives-background", daemon=True).start()
         return pending
 
-    def _work(self) -> None:
-        group, more = self._team.group, True
-        while more:
+    def _work(self, worker: Worker) -> None:
+        with worker:
+            while self._execute_next():
+                self._group.engine.notifier.notify()
+
+    def _execute_next(self) -> bool:
+        """Returns whether more calls are queued. If not, it has released the call lock."""
+        with self._lock:
             call, pending = self._queue[0]
-            try:
-                with (call.device or CPU).scope():
-                    (outcome,) = self._team.attempt([call])
-            except Rejected as refusal:
-                outcome = refusal.first_cause()
-            except BaseException as error:
-                outcome = error
-            pending._outcome.append(outcome)
-            with self._lock:
-                self._queue.popleft()
-                if not (more := bool(self._queue)):
-                    group.engine.watchdog.hire(-1)
-                    group.release()
-            group.engine.bell.ring()
+        try:
+            with (call.device or CPU).scope():
+                (pending._outcome,) = self._executor.execute_locked([call])
+        except Rejected as rejection:
+            pending._outcome = rejection.first_cause()
+        except BaseException as error:
+            pending._outcome = error
+        with self._lock:
+            self._queue.popleft()
+            if not self._queue:
+                self._group.release()
+            return bool(self._queue)

@@ -1,6 +1,7 @@
-"""When the ranks' keys differ: are their calls still compatible, and if not, what to tell them.
+"""The consistency check: the ranks' header hashes differ, so do their calls still fit together?
 
-Every rank judges the same gathered records, so all raise or none does.
+They may: lengths can be uneven, and off the root a broadcast needs no array. Every rank checks the
+same gathered headers, so all raise or none does.
 """
 
 from collections import defaultdict
@@ -8,71 +9,74 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from collectives.arrays import dtypes
-from collectives.core.call import FROM_ROOT, WITHOUT_DATA, Call, Header, out_problem
+from collectives.arrays.devices import Shape
+from collectives.core import kinds
+from collectives.core.arguments import out_problem
+from collectives.core.call import Call, Header
 from collectives.core.plan import Plan
 from collectives.errors import name_ranks
 
 SETTINGS = ("op", "root", "axis", "concat_axis", "groups", "pairs")
 
+Encoded = tuple[Any, ...]  # a `Record` as JSON can hold it
+
 
 class Record(NamedTuple):
+    """What the other ranks learn of one rank's call."""
+
     header: Header
-    out: Any  # (shape, dtype name), if one was given
-    error: str
+    out: tuple[Shape, str] | None = None  # its shape and the name of its dtype
+    error: str = ""  # what was wrong with its arguments
 
 
-class Disagreement(Exception):
-    """`about` says what differs; `faults` are the bad arguments that show only now, by rank."""
+class Inconsistent(Exception):
+    """The calls don't fit together. `about` completes "the ranks ..."; `faults` are, by rank, the
+    bad arguments that show only now that all shapes are known."""
 
     def __init__(self, about: str, advice: str, faults: dict[int, Exception] | None = None) -> None:
         self.about, self.advice, self.faults = about, advice, faults or {}
 
 
-def encode(call: Call) -> list[Any]:
-    header, out = call.header, call.out
-    code = None if header.dtype is None else dtypes.code_of(header.dtype)
+def encode(call: Call) -> Encoded:
+    _, name, _, *rest = call.header
+    code = None if call.header.dtype is None else dtypes.code_of(call.header.dtype)
+    out = None if call.out is None else (call.out.shape, call.out.dtype.name)
     error = f"{type(call.error).__name__}: {call.error}" if call.error else ""
-    return [
-        header._replace(dtype=code),
-        None if out is None else [out.shape, out.dtype.name],
-        error,
-    ]
+    return out, error, call.header.kind.name, name, code, *rest
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def _tuples(items: Sequence[object]) -> Encoded:
+    return tuple(_tuples(item) if isinstance(item, list) else item for item in items)
 
 
-def decode(encoded: list[Any]) -> Record:
-    fields, out, error = encoded
-    header = Header(*_tuples(fields))
-    return Record(
-        header._replace(dtype=header.dtype and dtypes.from_code(header.dtype)), out, error
-    )
+def decode(encoded: Encoded) -> Record:
+    out, error, kind, name, code, *rest = _tuples(encoded)
+    header = Header(kinds.BY_NAME[kind], name, dtypes.from_code(code) if code else None, *rest)
+    return Record(header, out, error)
 
 
-def _require_equal(about: str, values: Sequence[Any], advice: str = "") -> None:
+def _require_equal(about: str, values: Sequence[object], advice: str = "") -> None:
     if any(value != values[0] for value in values):
-        raise Disagreement(
+        raise Inconsistent(
             f"disagree on {about}", advice or f"Pass the same {about} on every rank."
         )
 
 
-def judge(records: Sequence[Record]) -> Plan | None:
-    """The plan for calls that fit together (None if they carry no array), else Disagreement."""
+def check_headers(records: Sequence[Record]) -> Plan | None:
+    """The plan for calls that fit together (None if they carry no array), else raise."""
     headers = [record.header for record in records]
     if any(record.error for record in records):
-        raise Disagreement("can't go on, because of a bad argument", "")
+        raise Inconsistent("can't go on, because of a bad argument", "")
     same_order = "Every rank must make the same collectives in the same order."
     _require_equal("the collective", [header[:2] for header in headers], same_order)
     notes = [header.note for header in headers]
     _require_equal("what they pass", notes, "Pass the same structure on every rank.")
     first = headers[0]
-    if first.kind in WITHOUT_DATA:
+    if not first.kind.carries_array:
         return None
     _require_equal("root", [header.root for header in headers])
-    if first.kind in FROM_ROOT:
-        first = headers[first.root]
+    if first.kind.from_root:
+        first = headers[first.root or 0]
         ndim = len(first.shape)
         headers = [
             first._replace(axis=h.axis + ndim if h.axis and h.axis < 0 else h.axis, gpu=h.gpu)
@@ -88,10 +92,10 @@ def judge(records: Sequence[Record]) -> Plan | None:
         rank: problem
         for rank, record in enumerate(records)
         if record.out
-        and (problem := out_problem(record.out, plan.arrivals(rank).shape, plan.dtype))
+        and (problem := out_problem(record.out, plan.receives(rank).shape, plan.dtype))
     }
     if faults:
-        raise Disagreement("can't go on, because of a bad argument", "", faults)
+        raise Inconsistent("can't go on, because of a bad argument", "", faults)
     return plan
 
 
@@ -99,7 +103,7 @@ def _require_fitting_shapes(plan: Plan) -> None:
     axis = plan.join_axis
     if axis is not None:
         advice = f"Only the length along axis {axis} may differ."
-    elif plan.reduces:
+    elif plan.kind.reduces:
         advice = "Pad the arrays to one shape, or reduce each one locally first."
     else:
         return
@@ -115,16 +119,15 @@ def _describe(rank: int, record: Record, fault: Exception | None, common: set[st
     items = header.note.split("; ") if header.note else []
     own = [item for item in items if len(items) <= 4 or item not in common][:6]
     parts = ["[" + ", ".join(own + ["..."] * (len(own) < len(items))) + "]"] if items else []
-    if header.dtype is not None and (header.kind not in FROM_ROOT or header.root == rank):
+    if header.dtype is not None and (not header.kind.from_root or header.root == rank):
         parts.append(f"{header.dtype.name} of shape {header.shape}")
     for setting in SETTINGS:
         if (value := getattr(header, setting)) is not None:
-            split = setting == "axis" and header.kind == "all_to_all"
-            parts.append(f"{'split_axis' if split else setting}={value!r}")
+            parts.append(f"{header.kind.axis_name if setting == 'axis' else setting}={value!r}")
     return f"{', '.join(parts) or 'nothing'} to {header.name}"
 
 
-def explain(problem: Disagreement, records: Sequence[Record], lines: Sequence[str]) -> str:
+def explain(problem: Inconsistent, records: Sequence[Record], lines: Sequence[str]) -> str:
     """The message, with ranks that did the same thing on the same line named together."""
     alike = defaultdict(list)
     common = set.intersection(*(set(record.header.note.split("; ")) for record in records))

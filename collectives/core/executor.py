@@ -1,26 +1,43 @@
-"""A team: the ranks of one member, and the one path that all their collectives take.
+"""The executor: the one path that every collective takes, unless a fast path has done it.
 
-A communicator is a team of one local rank. A device has a rank for each component, and one thread
-can drive them all, with no hand-off, by passing a call for each.
+It makes a call for all of a process's ranks at once. A communicator has one such rank. A device has
+one for each component, and so a single thread can drive them all.
 """
 
 import time
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from collectives import profile, settings
 from collectives.arrays.devices import CPU, current_gpu
-from collectives.core import consistency as agreement
-from collectives.core import execution as movers
-from collectives.core.call import FROM_ROOT, WITHOUT_DATA, Call, Header, key_of
-from collectives.core.execution import Backend, HostBackend
-from collectives.core.plan import Plan, plan_for_equals
-from collectives.errors import MismatchError, PeerError, name_ranks, user_line
-from collectives.progress.group import ProcessGroup
+from collectives.core import consistency, execution
+from collectives.core.arguments import integer
+from collectives.core.call import Call, Header, bare_call, hash_of, rejected_call
+from collectives.core.kinds import ALL_GATHER_JSON, END_OF_RUN, REJECTED
+from collectives.core.plan import Plan, uniform_plan
+from collectives.errors import MismatchError, PeerError, name_ranks
+from collectives.progress.control import Cause
+from collectives.progress.group import Process, ProcessGroup
+from collectives.source import user_line
 from collectives.transports import nccl
+from collectives.transports.backends import Backend, HostBackend
+from collectives.transports.base import FastPaths, Transport
+from collectives.transports.threads import SharedRounds, ThreadsTransport
 
-UNLIKE = 1  # the key of a member that needs everyone's headers in any case
+T = TypeVar("T")
+# For each local rank: an array; None where it gets nothing; or ALL_GATHER_JSON's list.
+Results = list[Any]
+
+NOT_UNIFORM = 1  # the key of a process that needs everyone's headers in any case
+
+
+class Bootstrap(Protocol):
+    """Knows how to reach the other processes of a job."""
+
+    process: Process
+
+    def connect(self, group: ProcessGroup) -> Transport:
+        """A transport for a group of several processes. It returns once all have their group."""
 
 
 class Rejected(Exception):
@@ -34,164 +51,219 @@ class Rejected(Exception):
 
 
 class Executor:
-    def __init__(self, group: ProcessGroup, counts: Sequence[int] | None = None) -> None:
-        """`counts` says how many ranks each member has; the default is one."""
-        counts = counts or [1] * group.size
-        group.ranks = [range(stop - n, stop) for n, stop in zip(counts, accumulate(counts))]
-        self.group, self.ranks, self.size = group, group.ranks[group.rank], sum(counts)
-        self.members = [member for member, count in enumerate(counts) for _ in range(count)]
-        self._host = HostBackend(group, self.members)
-        self._nccl: Backend | str | None = None  # or why there is none; asked on first use
+    """Runs the collectives of one process group. Making one is a collective of those processes."""
+
+    def __init__(
+        self, bootstrap: Bootstrap, context: int, world_ranks: Sequence[int], timeout: float
+    ) -> None:
+        self._bootstrap = bootstrap
+        self.group = group = ProcessGroup(bootstrap.process, context, world_ranks, timeout)
+        group.acquire()
+        try:
+            group.lock.calls, group.call_name = 1, "a new communicator"
+            if group.process_count == 1:
+                self._use(ThreadsTransport(group, SharedRounds([group.engine.notifier])))
+            else:
+                self._use(bootstrap.connect(group))
+            if self.transport.call_lock:
+                group.replace_lock(self.transport.call_lock)
+        finally:
+            group.release()
+        self._nccl: nccl.NcclBackend | None = None  # made by the first call on GPUs
+        self._why_no_nccl = ""
         self._staged = False
+        group.on_close.append(self._drop_transport)
+
+    def _use(self, transport: Transport) -> None:
+        self.transport, self._host = transport, HostBackend(self.group, transport)
+        profiling = profile.timeline is not None  # only the executor records calls
+        self.fast_paths: FastPaths = Transport.fast_paths if profiling else transport.fast_paths
+
+    def _drop_transport(self) -> None:
+        if not self.group.lock.locked:  # unmap the shared memory now, not at a later collection
+            unconnected = Transport(self.transport.rank, self.transport.size)
+            unconnected.name = self.transport.name
+            self._use(unconnected)
 
     @property
-    def transport(self) -> str:
+    def transport_name(self) -> str:
         if self._staged:
-            return f"{self.group.transport.name}+staged"
-        return "nccl" if isinstance(self._nccl, nccl.NcclBackend) else self.group.transport.name
+            return f"{self.transport.name}+staged"
+        return "nccl" if self._nccl else self.transport.name
 
-    def execute(self, calls: Sequence[Call], spent: bool = False) -> list[Any]:
-        """Make a collective, with a call for each local rank, and return their results.
-
-        `spent` means that a fast path has claimed the group, and found that the keys differ.
-        """
-        if not spent:
-            self.group.claim()
+    def split(
+        self, name: str, color: int | None, key: int, timeout: float | None = None
+    ) -> "Executor | None":
+        """As MPI_Comm_split, for processes that hold one rank each. Collective."""
+        group = self.group
         try:
-            return self.attempt(calls, spent)
-        except Rejected as refusal:
-            error = refusal.first_cause()
+            color, key = None if color is None else integer(color, "color"), integer(key, "key")
+        except TypeError as error:
+            self.execute([rejected_call(name, error)])
+        group.engine.poll()  # closes the groups that were dropped without being closed
+        usual, timeout = group.timeout, timeout or group.timeout
+        group.timeout = timeout
+        try:
+            own = bare_call(ALL_GATHER_JSON, name, value=(color, key, group.engine.new_context()))
+            colors, keys, contexts = zip(*self.execute([own])[0])
+        finally:
+            group.timeout = usual
+        if color is None:
+            return None
+        ranks = sorted((r for r, c in enumerate(colors) if c == color), key=keys.__getitem__)
+        world_ranks = [group.world_ranks[rank] for rank in ranks]
+        return Executor(self._bootstrap, contexts[ranks[0]], world_ranks, timeout)
+
+    def execute(self, calls: Sequence[Call]) -> Results:
+        """Make a collective, with a call for each local rank, and return their results."""
+        self.group.acquire()
+        try:
+            return self.execute_locked(calls)
+        except Rejected as rejection:
+            error = rejection.first_cause()
         finally:
             self.group.release()
         raise error
 
-    def attempt(self, calls: Sequence[Call], spent: bool = False) -> list[Any]:
-        """As `execute`, for a caller that has claimed the group. Raises Refusal."""
-        group = self.group
+    def execute_locked(self, calls: Sequence[Call]) -> Results:
+        """As `execute`, for a caller that holds the call lock. It raises Rejected."""
+        group, lock = self.group, self.group.lock
         group.require_usable()
-        group.doing, group.origin = calls[0].header.name, calls[0].origin
-        if not spent:
-            group.count_call()
+        group.call_name, group.call_origin = calls[0].header.name, calls[0].origin
         try:
-            if profile.timeline is not None:
-                return self._profiled(calls)
-            return self._run(calls, spent)
+            if lock.hashes_differed:
+                lock.hashes_differed = False
+                return self._exchange_headers_and_execute(calls)
+            group.count_call()
+            return self._execute(calls) if profile.timeline is None else self._profiled(calls)
         except Rejected:
             raise
         except BaseException as error:
-            if group.size > 1:  # the others may be anywhere in the call
+            if group.process_count > 1:  # the others may be anywhere in the call
                 group.fail(error)
             if bad := next((call.error for call in calls if call.error), None):
                 raise bad from None
             raise
 
-    def _run(self, calls: Sequence[Call], spent: bool) -> list[Any]:
-        """First suppose that all ranks made the same call, which one key can confirm. Only if
-        they didn't are the headers themselves gathered."""
-        header, transport = calls[0].header, self.group.transport
-        alike, plan = self._suppose_alike(calls)
-        if not spent:
-            key = key_of(header) if alike else UNLIKE
-            if plan and plan.everywhere and (self._nccl or not header.gpu):
-                mover = self._mover(calls, header.gpu)
-                if results := movers.reduce_everywhere(plan, calls, self.ranks, mover, key):
-                    return results
-            elif (self.group.size == 1 or transport.agree(key)) and alike:
-                return self._carry_out(plan, calls, header.gpu)
-        return self._carry_out(*self._compare(calls))
+    def _execute(self, calls: Sequence[Call]) -> Results:
+        """First suppose that all ranks made the same call, which one hash can confirm. Only if
+        they didn't are the headers themselves exchanged."""
+        header, uniform = calls[0].header, self._may_be_uniform(calls)
+        key = hash_of(header) if uniform else NOT_UNIFORM
+        plan = (
+            uniform_plan(header, self.group.size) if uniform and header.kind.carries_array else None
+        )
+        if plan and plan.is_full_reduction and (self._knows_nccl() or not header.gpu):
+            backend = self._backend(calls, header.gpu)  # the hash rides with the data
+            if results := execution.reduce_fully(plan, calls, self.group.local_ranks, backend, key):
+                return results
+        elif (self.group.process_count == 1 or self.transport.agree(key)) and uniform:
+            return self._execute_plan(plan, calls, header.gpu)
+        return self._exchange_headers_and_execute(calls)
 
-    def _suppose_alike(self, calls: Sequence[Call]) -> tuple[bool, Plan | None]:
+    def _may_be_uniform(self, calls: Sequence[Call]) -> bool:
+        """Whether this would be a valid collective if every rank had the first one's header."""
         header = calls[0].header
-        if header.kind == "bad" or any(call.header != header for call in calls):
-            return False, None
-        if header.kind in WITHOUT_DATA:
-            return True, None
+        if header.kind is REJECTED or any(call.header != header for call in calls):
+            return False
+        if not header.kind.carries_array:
+            return True
         if header.dtype is None or not header.dtype.isnative:
-            return False, None
-        if header.kind == "scatter" and not 0 <= header.axis < len(header.shape):
-            return False, None
-        plan = plan_for_equals(header, self.size)
-        for rank, call in zip(self.ranks, calls):
-            out = call.out
-            if out is not None and (out.shape, out.dtype) != (
-                plan.arrivals(rank).shape,
-                plan.dtype,
-            ):
-                return False, None
-        return True, plan
+            return False
+        if header.kind.from_root and header.axis is not None:  # off the root it is unchecked
+            if not 0 <= header.axis < len(header.shape):
+                return False
+        plan = uniform_plan(header, self.group.size)
+        return all(
+            call.out is None
+            or (call.out.shape == plan.receives(rank).shape and call.out.dtype == plan.dtype)
+            for rank, call in zip(self.group.local_ranks, calls)
+        )
 
-    def _gather(self, values: list[Any]) -> list[Any]:
+    def _gather(self, values: list[T]) -> list[T]:
         """Every rank's value, from a list with each local rank's."""
-        return [value for member in self.group.transport.gather_json(values) for value in member]
+        return [value for process in self.transport.gather_json(values) for value in process]
 
-    def _compare(self, calls: Sequence[Call]) -> tuple[Plan | None, Sequence[Call], bool]:
-        encoded = self._gather([agreement.encode(call) for call in calls])
-        records = [agreement.decode(record) for record in encoded]
+    def _exchange_headers_and_execute(self, calls: Sequence[Call]) -> Results:
+        encoded = self._gather([consistency.encode(call) for call in calls])
+        records = [consistency.decode(record) for record in encoded]
         try:
-            plan = agreement.judge(records)
-        except agreement.Disagreement as problem:
+            plan = consistency.check_headers(records)
+        except consistency.Inconsistent as problem:
             lines = self._gather([user_line(call.origin) for call in calls])
-            self._require_nobody_finished([record.header for record in records], lines)
-            text = agreement.explain(problem, records, lines)
+            self._require_nobody_returned([record.header for record in records], lines)
+            text = consistency.explain(problem, records, lines)
             raise Rejected(
                 [
                     call.error or problem.faults.get(rank) or MismatchError(text)
-                    for rank, call in zip(self.ranks, calls)
+                    for rank, call in zip(self.group.local_ranks, calls)
                 ]
             ) from None
         on_gpus = [record.header.gpu for record in records]
-        if plan and plan.kind in FROM_ROOT and plan.header.gpu:
+        if plan and plan.kind.from_root and plan.header.gpu:
             for call in calls:  # a rank that gave no array receives on its current GPU
                 call.device = call.device or current_gpu()
             on_gpus = self._gather([bool(call.device and call.device.gpu) for call in calls])
         if any(on_gpus) and not all(on_gpus):
             self._permit_staging("CPU arrays take part")
-            self._staged = True
-        return plan, calls, all(on_gpus)
+        return self._execute_plan(plan, calls, all(on_gpus))
 
-    def _require_nobody_finished(self, headers: list[Header], lines: list[str]) -> None:
-        finished = [rank for rank, header in enumerate(headers) if header.kind == "finish"]
-        if finished:
-            rank = next(rank for rank in range(self.size) if rank not in finished)
+    def _require_nobody_returned(self, headers: list[Header], lines: list[str]) -> None:
+        returned = [rank for rank, header in enumerate(headers) if header.kind is END_OF_RUN]
+        if returned:
+            rank = next(rank for rank in range(len(headers)) if rank not in returned)
             error = PeerError(
                 f"rank {rank} waits in {headers[rank].name} at {lines[rank]}, but "
-                f"{name_ranks(finished)} returned from the function given to device.run. "
+                f"{name_ranks(returned)} returned from the function given to device.run. "
                 "Every device must make the same collectives."
             )
-            self.group.fail(error, cause=str(error))
+            self.group.fail(error, Cause(str(error)))
             raise error
 
     def _permit_staging(self, reason: str) -> None:
+        self._staged = True
         if settings.transport() == "nccl":
             text = f"PARALLEL_DEVICE_TRANSPORT is nccl, but {reason}. Set it to auto to stage."
-            raise Rejected([RuntimeError(text) for _ in self.ranks])
+            raise Rejected([RuntimeError(text) for _ in self.group.local_ranks])
 
-    def _mover(self, calls: Sequence[Call], on_gpus: bool) -> Backend:
+    def _knows_nccl(self) -> bool:
+        return bool(self._nccl or self._why_no_nccl)
+
+    def _backend(self, calls: Sequence[Call], on_gpus: bool) -> Backend:
         if not on_gpus:
             return self._host
-        if self._nccl is None:
+        if not self._knows_nccl():
             gpus = [(call.device or CPU).index for call in calls]
-            self._nccl = nccl.connect(self.group, self.ranks, gpus)
-        self._staged = isinstance(self._nccl, str)
-        if isinstance(self._nccl, str):
-            self._permit_staging(self._nccl)
+            try:
+                self._nccl = nccl.connect(self.group, self.transport, gpus)
+            except nccl.NcclUnavailable as reason:
+                self._why_no_nccl = str(reason)
+        if self._nccl is None:
+            self._permit_staging(self._why_no_nccl)
             return self._host
+        self._staged = False
         return self._nccl
 
-    def _carry_out(self, plan: Plan | None, calls: Sequence[Call], on_gpus: bool) -> list[Any]:
+    def _execute_plan(self, plan: Plan | None, calls: Sequence[Call], on_gpus: bool) -> Results:
         if plan is None:
-            sharing = calls[0].header.kind == "share"
-            return [self._gather([call.x for call in calls]) if sharing else None] * len(calls)
-        mover = self._mover(calls, on_gpus)
-        if plan.everywhere:
-            return movers.reduce_everywhere(plan, calls, self.ranks, mover, None) or []
-        return movers.route(plan, calls, self.ranks, mover)
+            has_values = calls[0].header.kind is ALL_GATHER_JSON
+            return [self._gather([c.value for c in calls]) if has_values else None] * len(calls)
+        backend, ranks = self._backend(calls, on_gpus), self.group.local_ranks
+        if plan.is_full_reduction:
+            return execution.reduce_fully(plan, calls, ranks, backend, None)
+        return execution.move_pieces(plan, calls, ranks, backend)
 
-    def _profiled(self, calls: Sequence[Call]) -> list[Any]:
-        """Meet first, so that waiting is timed apart from transfer."""
-        began = time.time_ns()
-        self.group.transport.agree(0)
+    def _profiled(self, calls: Sequence[Call]) -> Results:
+        """With a barrier first, so that waiting is timed apart from transfer."""
+        group, began = self.group, time.time_ns()
+        self.transport.agree(0)
         met = time.time_ns()
-        results = self._run(calls, False)
-        profile.record_collective(self.group, calls, results, began, met)
+        results = self._execute(calls)
+        times, name = (began, met, time.time_ns()), f"{group.context}:{group.lock.calls}"
+        for rank, call, result in zip(group.local_ranks, calls, results):
+            size = getattr(result if call.x is None else call.x, "nbytes", 0)
+            line = user_line(call.origin)
+            profile.record_collective(
+                call.header.name, name, group.engine.world_rank, rank, times, size, line
+            )
         return results

@@ -1,20 +1,16 @@
-"""What goes where in a collective, worked out from the ranks' headers alone.
-
-Every collective that moves data is one pattern: each rank has sources; a source gives it the whole
-array or its piece of a split; and the pieces are joined, reduced or, if there is one, just kept.
-"""
+"""What goes where in a collective, worked out from the ranks' headers alone. See `kinds`."""
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple
 
 from collectives.arrays import dtypes
-from collectives.core.call import FROM_ROOT, Header
+from collectives.arrays.devices import Shape
+from collectives.core.call import Header
+from collectives.core.kinds import Sources
 
-Shape = tuple[int, ...]
-Index = tuple[Any, ...]
-
-GATHERS = ("all_gather", "gather")
+Index = tuple[int | slice | EllipsisType | None, ...]
 
 
 def split_bounds(length: int, count: int, position: int) -> tuple[int, int]:
@@ -32,53 +28,54 @@ def with_length(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
-class Arrivals(NamedTuple):
-    """One rank's side of a plan."""
+class Receives(NamedTuple):
+    """What one rank gets."""
 
     shape: Shape  # of its result
-    slots: list[tuple[int, Index]]  # by source; to be reduced, they index a stack of pieces
+    # Each source, and where its piece goes: in the result, or in a stack that is to be reduced.
+    slots: list[tuple[int, Index]]
 
 
 class Plan:
+    """The pieces of one call. A rank's part is worked out when it is first asked for."""
+
     def __init__(self, header: Header, headers: Sequence[Header]) -> None:
         """`header` speaks for all in what the ranks must agree on; `headers` has each rank's."""
-        shapes = [each.shape for each in headers]
+        assert header.dtype is not None
+        self.header, self.kind, self.size = header, header.kind, len(headers)
+        self._stacks = self.kind.gathers and not header.shape
+        self.shapes = [(1,) if self._stacks else each.shape for each in headers]
         self._sizes = [each.sizes for each in headers]
-        self.header, self.kind = header, header.kind
-        self.size = len(shapes)
-        self.stacks = self.kind in GATHERS and not header.shape
-        self.shapes = [(1,)] * self.size if self.stacks else shapes
-        self.reduces = header.op is not None
-        self.dtype: Any = header.dtype
-        self.accumulator: Any = header.dtype
-        if self.reduces:
-            self.accumulator, self.dtype = dtypes.reduction_dtypes(header.dtype, header.op)
-        splits = self.kind in ("scatter", "reduce_scatter", "all_to_all")
-        self.split_axis: int | None = header.axis if splits else None
-        self.join_axis: int | None = header.axis if self.kind in GATHERS else header.concat_axis
-        self.everywhere = self.reduces and not splits and header.groups is None
+        self.op, self.root = header.op or "", header.root or 0
+        self.input_dtype = self.accumulator = self.dtype = header.dtype
+        if self.kind.reduces:
+            self.accumulator, self.dtype = dtypes.reduction_dtypes(header.dtype, self.op)
+        self.split_axis = header.axis if self.kind.splits else None
+        self.join_axis = header.axis if self.kind.gathers else header.concat_axis
+        # Whole arrays, over all ranks: what a backend's own `all_reduce` does.
+        self.is_full_reduction = self.kind.reduces and not self.kind.splits and not header.groups
         self._groups = {rank: group for group in header.groups or () for rank in group}
         self._senders = {dest: (source,) for source, dest in header.pairs or ()}
-        self._arrivals: dict[int, Arrivals] = {}
-        self._departures: dict[int, list[tuple[int, Index]]] = {}
+        self._receives: dict[int, Receives] = {}
+        self._sends: dict[int, list[tuple[int, Index]]] = {}
 
     def group(self, rank: int) -> Sequence[int]:
         return self._groups.get(rank) or range(self.size)
 
     def has_result(self, rank: int) -> bool:
-        return self.kind not in ("gather", "reduce") or rank == self.header.root
+        return not self.kind.only_root_receives or rank == self.root
 
     def _sources(self, dest: int) -> Sequence[int]:
-        if self.kind in FROM_ROOT:
-            return (self.header.root,)
-        if self.kind == "permute":
+        if self.kind.from_root:
+            return (self.root,)
+        if self.kind.sources is Sources.PAIRED:
             return self._senders.get(dest, ())
         return self.group(dest) if self.has_result(dest) else ()
 
     def _piece(self, source: int, dest: int) -> tuple[Index, Shape]:
         shape, axis = self.shapes[source], self.split_axis
         if axis is None:
-            return (None if self.stacks else ...,), shape
+            return (None if self._stacks else ...,), shape
         group = self.group(dest)
         position, sizes = group.index(dest), self._sizes[source]
         if sizes is None:
@@ -87,38 +84,38 @@ class Plan:
             start, stop = sum(sizes[:position]), sum(sizes[: position + 1])
         return along(axis, start, stop), with_length(shape, axis, stop - start)
 
-    def departures(self, source: int) -> list[tuple[int, Index]]:
-        """Where each piece of this rank's array goes."""
-        if source not in self._departures:
-            self._departures[source] = [
+    def sends(self, source: int) -> list[tuple[int, Index]]:
+        """Each rank that gets a piece of this rank's array, and the index of that piece."""
+        if source not in self._sends:
+            self._sends[source] = [
                 (dest, self._piece(source, dest)[0])
                 for dest in range(self.size)
                 if source in self._sources(dest)
             ]
-        return self._departures[source]
+        return self._sends[source]
 
-    def arrivals(self, dest: int) -> Arrivals:
-        if dest not in self._arrivals:
-            self._arrivals[dest] = self._work_out(dest)
-        return self._arrivals[dest]
+    def receives(self, dest: int) -> Receives:
+        if dest not in self._receives:
+            self._receives[dest] = self._lay_out(dest)
+        return self._receives[dest]
 
-    def _work_out(self, dest: int) -> Arrivals:
+    def _lay_out(self, dest: int) -> Receives:
         sources, axis = self._sources(dest), self.join_axis
         shapes = [self._piece(source, dest)[1] for source in sources]
         if not sources:
-            return Arrivals(self.shapes[dest], [])
-        if self.reduces:
-            return Arrivals(shapes[0], [(source, (i, ...)) for i, source in enumerate(sources)])
+            return Receives(self.shapes[dest], [])
+        if self.kind.reduces:
+            return Receives(shapes[0], [(source, (i, ...)) for i, source in enumerate(sources)])
         if axis is None:
-            return Arrivals(shapes[0], [(sources[0], (...,))])
+            return Receives(shapes[0], [(sources[0], (...,))])
         slots, length = [], 0
         for source, shape in zip(sources, shapes):
             slots.append((source, along(axis, length, length + shape[axis])))
             length += shape[axis]
-        return Arrivals(with_length(shapes[0], axis, length), slots)
+        return Receives(with_length(shapes[0], axis, length), slots)
 
 
 @lru_cache(maxsize=256)
-def plan_for_equals(header: Header, size: int) -> Plan:
+def uniform_plan(header: Header, size: int) -> Plan:
     """The plan if every rank has this same header."""
     return Plan(header, [header] * size)

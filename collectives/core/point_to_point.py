@@ -1,7 +1,10 @@
-"""`send` and `recv` between the ranks of a team."""
+"""`send` and `recv` between the ranks of a group."""
 
 import time
-from typing import Any
+from types import EllipsisType
+from typing import NamedTuple
+
+import numpy as np
 
 from collectives import profile
 from collectives.arrays import dtypes
@@ -15,127 +18,143 @@ from collectives.arrays.devices import (
     on_gpu,
     to_host,
 )
-from collectives.core.call import check_out, integer, out_problem, rank_in
-from collectives.core.executor import Executor
-from collectives.progress.channels import RingChannel
-from collectives.progress.messages import ARRAY, GPU_ARRAY, Box, Message
-from collectives.progress.watchdog import Wait
+from collectives.core.arguments import check_out, integer, out_problem, rank_in
+from collectives.progress.channels import InFlight, RingChannel
+from collectives.progress.group import ProcessGroup
+from collectives.progress.messages import Envelope, Message, MessageKind
+from collectives.progress.waits import WaitKind
+from collectives.transports.shm import native
 
-NOBODY: Any = ...  # as a dest or source: leave that half of a transfer out
+Peer = int | EllipsisType  # `...` as a dest or source leaves that half of a transfer out
 
 
-class Messages:
-    def __init__(self, team: Executor) -> None:
-        self._team, self._group, self._office = team, team.group, team.group.engine
-        self._addresses = [team.group.addresses[member] for member in team.members]
-        link = self._office.ring_link
-        self._link = link if profile.timeline is None and len(team.ranks) == 1 else None
-        places = tuple(link.places.get(address, -1) for address in self._addresses) if link else ()
-        self._route = (team.group.context, team.ranks.start, places)
+class Remainder(NamedTuple):
+    """What is left of a transfer that the C fast path began."""
 
-    def transfer(self, x: Any, dest: Any, source: Any, tag: Any, out: Any) -> Any:
-        """Send and receive for a member's only rank; in one call into C if nothing is queued."""
-        link, engine, result = self._link, self._office, None
-        if link is not None:
+    dest: Peer
+    source: Peer
+    received: Array | None  # if that half is complete
+
+
+class PointToPoint:
+    """A send is buffered: it copies its array and posts it to the progress engine."""
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self._group, self._engine = group, group.engine
+        self._world_ranks = [group.world_ranks[process] for process in group.process_of]  # by rank
+        rings = self._engine.ring_channel
+        self._rings = rings if profile.timeline is None and len(group.local_ranks) == 1 else None
+        on_host = tuple(rings.local_ranks.get(r, -1) for r in self._world_ranks) if rings else ()
+        self._route = (group.context, group.local_ranks.start, on_host)
+
+    def transfer(self, x: object, dest: Peer, source: Peer, tag: int, out: Array | None) -> Array:
+        """Send and receive for a process's only rank; in one call into C if nothing is queued."""
+        channel, engine, result = self._rings, self._engine, None
+        if channel is not None:
             with engine.lock:
-                if self._group.gate.open and not (link.outgoing or link.incoming or engine.boxes):
-                    result = link.rings.transfer(self._route, x, dest, source, tag, out)
-                    if type(result) is tuple:
-                        dest, source, result = self._take_over(link, x, dest, source, tag, *result)
-                    elif result is not None:
-                        return result
-                    elif link.rings.allowance <= 0 and engine.has_room() and link.rings.allowance:
-                        return self.transfer(x, dest, source, tag, out)
-        rank = self._team.ranks.start
-        if source is not NOBODY:  # a bad argument must not leave the send done
+                queued = channel.outgoing or channel.incoming or engine.unreceived
+                if self._group.lock.open and not queued:
+                    if channel.rings.allowance <= 0:
+                        engine.may_send()  # renews it
+                    try:
+                        done = channel.rings.transfer(self._route, x, dest, source, tag, out)
+                    except native.Stalled as stall:
+                        dest, source, result = self._take_over(channel, x, dest, source, tag, stall)
+                    else:
+                        if done is not NotImplemented:
+                            return done
+        rank = self._group.local_ranks.start
+        if source is not ...:  # a bad argument must not leave the send done
             self.check(source, "source", tag)
             if out is not None:
                 check_out(out)
-        if dest is not NOBODY:
+        if dest is not ...:
             self.send(rank, x, dest, tag)
-        return result if source is NOBODY else self.recv(rank, source, tag, out)
+        return result if source is ... else self.recv(rank, source, tag, out)
 
     def _take_over(
-        self,
-        link: RingChannel,
-        x: Any,
-        dest: Any,
-        source: Any,
-        tag: int,
-        sent: int,
-        received: int,
-        result: Any,
-    ) -> tuple[Any, Any, Any]:
-        """Hand what the fast path began to the link. Returns what is left to do, and the result."""
-        rank, context = self._team.ranks.start, self._group.context
-        if sent:
-            letter = Message(ARRAY, (rank, dest, context, tag), x)
-            if sent < len(letter.head()) + x.nbytes:
-                self._office.post(self._addresses[dest], letter._replace(array=x.copy()), sent)
-            dest = NOBODY
-        if received:
-            letter = Message(ARRAY, (source, rank, context, tag), result)
-            size = len(letter.head())
-            if received == size + result.nbytes:
-                return dest, NOBODY, result
-            place = link.places[self._addresses[source]]
-            link.incoming[place] = (letter._replace(array=result.copy()), size, received)
-        return dest, source, None
+        self, channel: RingChannel, x: object, dest: Peer, source: Peer, tag: int, stall: Exception
+    ) -> Remainder:
+        """Hand the parts of messages that the fast path has moved to the channel."""
+        rank, context = self._group.local_ranks.start, self._group.context
+        bytes_sent, bytes_received, result = stall.args
+        if bytes_sent and dest is not ...:
+            message = Message(MessageKind.ARRAY, Envelope(rank, dest, context, tag), np.asarray(x))
+            if not InFlight(message, bytes_sent).complete:
+                copy = message._replace(array=message.array.copy())
+                self._engine.post(self._world_ranks[dest], copy, bytes_sent)
+            dest = ...
+        if bytes_received and source is not ...:
+            message = Message(MessageKind.ARRAY, Envelope(source, rank, context, tag), result)
+            if InFlight(message, bytes_received).complete:
+                return Remainder(dest, ..., result)
+            peer = channel.local_ranks[self._world_ranks[source]]
+            channel.incoming[peer] = InFlight(message._replace(array=result.copy()), bytes_received)
+        return Remainder(dest, source, None)
 
-    def check(self, peer: Any, role: str, tag: Any) -> tuple[int, int]:
-        if not 0 <= (tag := integer(tag, "tag")) < 1 << 63:
-            raise ValueError(f"tag must be from 0 to 2**63 - 1, not {tag}.")
-        return rank_in(peer, self._team.size, role), tag
+    def check(self, peer: object, role: str, tag: object) -> tuple[int, int]:
+        """The peer's rank and the tag, as ints."""
+        if not 0 <= (number := integer(tag, "tag")) < 1 << 63:
+            raise ValueError(f"tag must be from 0 to 2**63 - 1, not {number}.")
+        return rank_in(peer, self._group.size, role), number
 
-    def send(self, rank: int, x: Any, dest: Any, tag: Any) -> None:
-        began, engine, group = time.time_ns(), self._office, self._group
+    def send(self, rank: int, x: object, dest: int, tag: int) -> None:
+        began, engine, group = time.time_ns(), self._engine, self._group
         dest, tag = self.check(dest, "dest", tag)
-        array, address = dtypes.as_array(x), self._addresses[dest]
+        array, peer = dtypes.as_array(x), self._world_ranks[dest]
         group.require_usable()
         engine.poll()
-        if not engine.has_room():
+        if not engine.may_send():
             what = f"send(dest={dest}, tag={tag}), with 256 MiB sent and not yet received,"
-            holders = list(engine.pending())
-            engine.wait(Wait("room", engine.has_room, group, [rank], what, holders, polled=True))
-        kind = GPU_ARRAY if on_gpu(array) else ARRAY
-        if kind == GPU_ARRAY and address != engine.address:
+            wait = group.new_wait(WaitKind.SEND_BUFFER, engine.may_send, [rank], what)
+            wait.peers = {each: group.ranks_of.get(each, ()) for each in engine.unreceived_bytes()}
+            wait.polled = True
+            group.wait(wait)
+        kind = MessageKind.GPU_ARRAY if on_gpu(array) else MessageKind.ARRAY
+        if on_gpu(array) and peer != engine.world_rank:
             own = to_host(array, pinned=True)
         else:
             with device_of_array(array).scope():
                 own = array.copy(order="C")
-        engine.post(address, Message(kind, (rank, dest, group.context, tag), own))
+        engine.post(peer, Message(kind, Envelope(rank, dest, group.context, tag), own))
         if profile.timeline is not None:
             profile.record("send", "collective", rank, began, bytes=array.nbytes, dest=dest)
 
     def recv(
-        self, rank: int, source: Any, tag: Any, out: Any = None, device: Device | None = None
+        self,
+        rank: int,
+        source: int,
+        tag: int,
+        out: Array | None = None,
+        device: Device | None = None,
     ) -> Array:
-        began, engine, group = time.time_ns(), self._office, self._group
+        began, engine, group = time.time_ns(), self._engine, self._group
         source, tag = self.check(source, "source", tag)
         group.require_usable()
-        box, address = (source, rank, group.context, tag), self._addresses[source]
-        while (letter := self._take(box, out)) is None:
+        envelope, peer = Envelope(source, rank, group.context, tag), self._world_ranks[source]
+        while (message := self._take(envelope, out)) is None:
             what = f"recv(source={source}, tag={tag})"
-            wait = Wait(
-                "recv", lambda: box in engine.boxes, group, [rank], what, [address], [source]
+            wait = group.new_wait(
+                WaitKind.RECV, lambda: envelope in engine.unreceived, [rank], what
             )
-            wait.polled = engine.links[address] is not engine.local
-            engine.wait(wait)
+            wait.peers, wait.polled = {peer: [source]}, engine.channels[peer] is not engine.local
+            group.wait(wait)
+        array = message.array
         if profile.timeline is not None:
-            profile.record("recv", "collective", rank, began, bytes=letter.charge, source=source)
+            profile.record("recv", "collective", rank, began, bytes=array.nbytes, source=source)
         if out is not None:
-            assign(out, letter.array)
+            assign(out, array)
             return out
-        device = device or (current_gpu() if letter.kind == GPU_ARRAY else CPU)
-        return device.put(letter.array)
+        from_gpu = message.kind == MessageKind.GPU_ARRAY
+        return (device or (current_gpu() if from_gpu else CPU)).put(array)
 
-    def _take(self, box: Box, out: Any) -> Message | None:
-        with self._office.lock:
-            if box not in self._office.boxes:
+    def _take(self, envelope: Envelope, out: Array | None) -> Message | None:
+        with self._engine.lock:
+            if envelope not in self._engine.unreceived:
                 return None
-            array = self._office.boxes[box][0][1].array
+            array = self._engine.unreceived[envelope][0][1].array
             if out is not None and (
                 problem := out_problem((out.shape, out.dtype.name), array.shape, array.dtype)
             ):
                 raise ValueError(f"recv: {problem} The message is still there.")
-            return self._office.take(box)
+            return self._engine.take(envelope)

@@ -1,65 +1,71 @@
-"""Collectives for a team whose local ranks each run on a thread of their own."""
+"""Collectives for local ranks that each run on a thread of their own, as in `device.run`."""
 
 import copy
 import sys
 import threading
-from typing import Any
+from dataclasses import dataclass, field
 
 from collectives.arrays.devices import CPU, entered
 from collectives.core.call import Call
-from collectives.core.executor import Executor, Rejected
+from collectives.core.executor import Executor, Rejected, Results
+from collectives.core.kinds import END_OF_RUN
 from collectives.errors import CollectiveError
-from collectives.progress.watchdog import Wait
+from collectives.progress.waits import WaitKind
+
+
+@dataclass(slots=True)
+class _Round:
+    """One collective, as the ranks come to it."""
+
+    absent: set[int]
+    calls: dict[int, Call] = field(default_factory=dict)
+    outcomes: Results = field(default_factory=list)  # each rank's result, or its exception
 
 
 class LocalRendezvous:
-    """Each rank brings its call, and the last to come makes the collective for all."""
+    """Each rank brings its call, and the last to come executes the collective for all."""
 
-    def __init__(self, team: Executor) -> None:
-        self._team = team
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._group = executor, executor.group
         self._lock = threading.Lock()
-        self._calls: dict[int, Call] = {}
-        self._absent = list(team.ranks)
-        self._outcomes: list[Any] = []
+        self._round = _Round(set(self._group.local_ranks))
 
-    def execute(self, rank: int, call: Call) -> Any:
-        team = self._team
-        team.group.require_usable()
+    def execute(self, rank: int, call: Call) -> object:
+        group, ranks = self._group, self._group.local_ranks
+        group.require_usable()
         call.origin = call.origin or sys._getframe(1)
-        call.device = call.device and call.device.pinned()
+        call.device = call.device and call.device.on_current_stream()
         with self._lock:
-            calls, absent, outcomes = self._calls, self._absent, self._outcomes
-            calls[rank] = call
-            absent.remove(rank)
-            if last := not absent:
-                self._calls, self._absent, self._outcomes = {}, list(team.ranks), []
-        engine = team.group.engine
+            current = self._round
+            current.calls[rank] = call
+            current.absent.remove(rank)
+            if last := not current.absent:
+                self._round = _Round(set(ranks))
         if last:
-            outcomes += self._make([calls[rank] for rank in team.ranks])
-            engine.bell.ring()
+            current.outcomes = self._execute_for_all([current.calls[each] for each in ranks])
+            group.engine.notifier.notify()
         else:
-            wait = Wait("meeting", lambda: not absent, team.group, [rank], call.header.name)
-            wait.awaited, wait.origin = absent, call.origin
-            if call.header.kind == "finish":  # the others may take as long as they need
-                wait.patient = True
-            engine.wait(wait)
-            engine.wait(Wait("parked", lambda: outcomes))
-        outcome = outcomes[rank - team.ranks.start]
+            name = call.header.name
+            wait = group.new_wait(WaitKind.LOCAL_RANKS, lambda: not current.absent, [rank], name)
+            wait.local_ranks, wait.origin = current.absent, call.origin
+            wait.has_deadline = call.header.kind is not END_OF_RUN  # the others may compute on
+            group.wait(wait)
+            group.process.wait_for_own_threads(lambda: current.outcomes)
+        outcome = current.outcomes[rank - ranks.start]
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
 
-    def _make(self, calls: list[Call]) -> list[Any]:
-        group = self._team.group
+    def _execute_for_all(self, calls: list[Call]) -> Results:
         try:
-            group.claim()
+            self._group.acquire()
             try:
                 with entered(call.device or CPU for call in calls):
-                    return self._team.attempt(calls)
+                    return self._executor.execute_locked(calls)
             finally:
-                group.release()
-        except Rejected as refusal:
-            return list(refusal.errors)
+                self._group.release()
+        except Rejected as rejection:
+            return list(rejection.errors)
         except BaseException as error:
             shareable = isinstance(error, CollectiveError)
             return [copy.copy(error) if shareable else error for _ in calls]

@@ -15,18 +15,18 @@ int64_t now(void) {
     return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-void release_gil(Patience *patience) {
-    if (!patience->saved) patience->saved = PyEval_SaveThread();
+void release_gil(Backoff *backoff) {
+    if (!backoff->saved) backoff->saved = PyEval_SaveThread();
 }
 
-void hold_gil(Patience *patience) {
-    if (patience->saved) PyEval_RestoreThread(patience->saved);
-    patience->saved = NULL;
+void hold_gil(Backoff *backoff) {
+    if (backoff->saved) PyEval_RestoreThread(backoff->saved);
+    backoff->saved = NULL;
 }
 
-void relax(Patience *patience) {
-    if (!patience->crowded && patience->spins < SPINS) {
-        patience->spins++;
+void back_off(Backoff *backoff) {
+    if (!backoff->oversubscribed && backoff->spins < SPINS) {
+        backoff->spins++;
 #if defined(__x86_64__)
         __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -34,29 +34,29 @@ void relax(Patience *patience) {
 #endif
         return;
     }
-    release_gil(patience);
-    if (!patience->began) patience->began = patience->ticked = now();
-    if (patience->waited < YIELD_NS) {
+    release_gil(backoff);
+    if (!backoff->began) backoff->began = backoff->ticked = now();
+    if (backoff->waited < YIELD_NS) {
         sched_yield();
     } else {
-        struct timespec nap = {0, (long)LEAST(patience->waited / 32, LONGEST_SLEEP_NS)};
+        struct timespec nap = {0, (long)LEAST(backoff->waited / 32, LONGEST_SLEEP_NS)};
         nanosleep(&nap, NULL);
     }
-    patience->waited = now() - patience->began;
+    backoff->waited = now() - backoff->began;
 }
 
 /* Now and then, run signal handlers and `tick`, which raises if the wait is hopeless. */
-int check_in(Patience *patience, PyObject *tick) {
-    /* A crowded rank waits for its turn on a core; ticking then would only lengthen the queue. */
-    int64_t interval = patience->crowded ? YIELD_NS : TICK_NS;
-    if (!patience->began || patience->began + patience->waited - patience->ticked < interval)
-        return 0;
-    hold_gil(patience);
+int tick_if_due(Backoff *backoff, PyObject *tick) {
+    /* A oversubscribed rank waits for its turn on a core; ticking then would only lengthen the
+     * queue. */
+    int64_t interval = backoff->oversubscribed ? YIELD_NS : TICK_NS;
+    if (!backoff->began || backoff->began + backoff->waited - backoff->ticked < interval) return 0;
+    hold_gil(backoff);
     if (PyErr_CheckSignals() < 0) return -1;
     PyObject *result = PyObject_CallNoArgs(tick);
     if (!result) return -1;
     Py_DECREF(result);
-    release_gil(patience);
-    patience->ticked = now();
+    release_gil(backoff);
+    backoff->ticked = now();
     return 0;
 }

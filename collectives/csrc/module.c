@@ -6,7 +6,7 @@
 #include <sys/uio.h>
 #endif
 
-int pull(int64_t pid, Span to, uint64_t address) {
+int read_cross_memory(int64_t pid, Span to, uint64_t address) {
 #ifdef __linux__
     while (to.size) { /* one call moves less than 2 GiB */
         struct iovec here = {to.data, to.size}, there = {(void *)(uintptr_t)address, to.size};
@@ -19,11 +19,13 @@ int pull(int64_t pid, Span to, uint64_t address) {
     return to.size ? -1 : 0;
 }
 
+PyObject *Stalled;
+
 static PyObject *sizes(PyObject *Py_UNUSED(module), PyObject *ranks) {
     long size;
     if (!small_int(ranks, 1 << 16, &size) || size < 2)
         return PyErr_Format(PyExc_ValueError, "expected a number of ranks");
-    return Py_BuildValue("nn", (Py_ssize_t)board_bytes((int)size),
+    return Py_BuildValue("nn", (Py_ssize_t)shm_bytes((int)size),
                          (Py_ssize_t)rings_bytes((int)size));
 }
 
@@ -34,9 +36,11 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "collec
 
 PyMODINIT_FUNC PyInit__native(void) {
     import_array();
+    if (!(Stalled = PyErr_NewException("collectives._native.Stalled", NULL, NULL))) return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module &&
-        (PyModule_AddType(module, &BoardType) < 0 || PyModule_AddType(module, &RingsType) < 0))
+    if (module && (PyModule_AddObjectRef(module, "Stalled", Stalled) < 0 ||
+                   PyModule_AddType(module, &ShmCommunicatorType) < 0 ||
+                   PyModule_AddType(module, &RingsType) < 0))
         Py_CLEAR(module);
     return module;
 }

@@ -66,33 +66,35 @@ Kernel find_kernel(unsigned code, int op); /* NULL if there is none */
 void divide(unsigned code, Span values, int count);
 void stream(char *to, const char *from, size_t size); /* a copy that passes the caches by */
 
-/* ---- patience.c: how a call waits ---- */
+/* ---- backoff.c: how a call waits ---- */
 
 typedef struct {
     PyThreadState *saved; /* set while the GIL is released */
-    int crowded;          /* more ranks than cores: spinning only delays the peer */
+    int oversubscribed;   /* more ranks than cores: spinning only delays the peer */
     unsigned spins;
     int64_t began, ticked, waited; /* nanoseconds */
-} Patience;
+} Backoff;
 
 int64_t now(void);
-void release_gil(Patience *patience);
-void hold_gil(Patience *patience);
-void relax(Patience *patience); /* spin, yield or sleep, by how long the wait has lasted */
-int check_in(Patience *patience, PyObject *tick); /* -1 with an exception set */
+void release_gil(Backoff *backoff);
+void hold_gil(Backoff *backoff);
+void back_off(Backoff *backoff); /* spin, yield or sleep, by how long the wait has lasted */
+int tick_if_due(Backoff *backoff, PyObject *tick); /* -1 with an exception set */
 
-static inline void progressed(Patience *patience) {
-    patience->spins = 0;
-    patience->began = patience->waited = 0;
+static inline void progressed(Backoff *backoff) {
+    backoff->spins = 0;
+    backoff->began = backoff->waited = 0;
 }
 
 /* Copies of this size take long enough that other threads should run meanwhile. */
 #define WORTH_RELEASING (128 * 1024)
 
-int pull(int64_t pid, Span to, uint64_t address); /* read a peer's memory; 0 on success */
+int read_cross_memory(int64_t pid, Span to,
+                      uint64_t address); /* read a peer's memory; 0 on success */
 
 #define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
 
-extern PyTypeObject BoardType, RingsType;
-size_t board_bytes(int size);
+extern PyTypeObject ShmCommunicatorType, RingsType;
+extern PyObject *Stalled; /* the exception of transfer.c */
+size_t shm_bytes(int size);
 size_t rings_bytes(int size);

@@ -29,7 +29,8 @@ static void note_cost(double *cost, int64_t began, size_t bytes) {
 }
 
 int should_offer(Rings *rings) {
-    int cheaper = rings->pull_cost <= 2 * rings->frame_cost; /* a frame is copied in, and out */
+    int cheaper =
+        rings->cross_memory_cost <= 2 * rings->frame_cost; /* a frame is copied in, and out */
     return ++rings->choices % TRY_OTHER_EVERY == 2 ? !cheaper : cheaper;
 }
 
@@ -53,15 +54,15 @@ static void pass_frame(Rings *rings, int from) {
 }
 
 /* Write one frame of a message, of which `*done` bytes have gone. Returns 0 if the ring is full. */
-int write_frame(Rings *rings, int to, Span head, Span body, size_t *done) {
+int write_frame(Rings *rings, int to, Span header, Span body, size_t *done) {
     Frame *next = free_frame(rings, to);
     if (!next) return 0;
-    size_t lead = *done ? 0 : head.size, offset = *done ? *done - head.size : 0;
+    size_t lead = *done ? 0 : header.size, offset = *done ? *done - header.size : 0;
     size_t bytes = LEAST(body.size - offset, rings->frame_size - sizeof(Frame) - lead);
     int64_t began = body.size >= OFFER_FROM && bytes > rings->frame_size / 2 ? now() : 0;
     copy(next->bytes + lead, body.data + offset, bytes);
     if (began) note_cost(&rings->frame_cost, began, bytes);
-    copy(next->bytes, head.data, lead);
+    copy(next->bytes, header.data, lead);
     stamp(rings, to, next, (uint32_t)(lead + bytes));
     *done += lead + bytes;
     return 1;
@@ -77,10 +78,11 @@ Frame *waiting_frame(Rings *rings, int from) {
 
 /* Read one frame of a message, of which `*done` bytes have come. Returns 0 if there is none, and
  * -1 if its size can't be right. */
-int read_frame(Rings *rings, int from, size_t head_size, Span body, size_t *done) {
+int read_frame(Rings *rings, int from, size_t header_size, Span body, size_t *done) {
     Frame *next = waiting_frame(rings, from);
     if (!next) return 0;
-    size_t lead = *done ? 0 : head_size, offset = *done ? *done - head_size : 0, size = next->size;
+    size_t lead = *done ? 0 : header_size, offset = *done ? *done - header_size : 0,
+           size = next->size;
     if (size < lead || size > rings->frame_size - sizeof(Frame) || size - lead > body.size - offset)
         return -1;
     copy(body.data + offset, next->bytes + lead, size - lead);
@@ -89,12 +91,12 @@ int read_frame(Rings *rings, int from, size_t head_size, Span body, size_t *done
     return 1;
 }
 
-int make_offer(Rings *rings, int to, Span head, Span body) {
+int make_offer(Rings *rings, int to, Span header, Span body) {
     Frame *next = free_frame(rings, to);
     if (!next) return 0;
     Origin origin = {getpid(), (uintptr_t)body.data};
-    copy(next->bytes, head.data, head.size);
-    copy(next->bytes + head.size, &origin, sizeof origin);
+    copy(next->bytes, header.data, header.size);
+    copy(next->bytes + header.size, &origin, sizeof origin);
     atomic_store(&receipt(rings, rings->rank, to)->offer,
                  rings->peers[to].written * STATES + OFFERED);
     stamp(rings, to, next, OFFER);
@@ -107,18 +109,19 @@ int settle(Receipt *ring, uint64_t number, int from, int to) {
     return atomic_compare_exchange_strong(&ring->offer, &expected, number * STATES + to);
 }
 
-/* Pull the waiting offer into `body`, or with no head size decline it. Returns whether it came. */
-int answer_offer(Rings *rings, int from, size_t head_size, Span body) {
+/* Read the waiting offer into `body`, or with no header size decline it. Returns whether it came.
+ */
+int answer_offer(Rings *rings, int from, size_t header_size, Span body) {
     Receipt *ring = receipt(rings, from, rings->rank);
     uint64_t number = rings->peers[from].read;
-    int wanted = head_size && !rings->refused;
+    int wanted = header_size && !rings->refused;
     int came = settle(ring, number, OFFERED, wanted ? TAKING : VOID) && wanted;
     if (came) {
         Origin origin;
-        copy(&origin, frame(rings, from, rings->rank, number)->bytes + head_size, sizeof origin);
+        copy(&origin, frame(rings, from, rings->rank, number)->bytes + header_size, sizeof origin);
         int64_t began = now();
-        rings->refused = pull(origin.pid, body, origin.address) < 0;
-        if (body.size) note_cost(&rings->pull_cost, began, body.size);
+        rings->refused = read_cross_memory(origin.pid, body, origin.address) < 0;
+        if (body.size) note_cost(&rings->cross_memory_cost, began, body.size);
         came = settle(ring, number, TAKING, rings->refused ? VOID : TAKEN) && !rings->refused;
     }
     pass_frame(rings, from);
@@ -141,9 +144,9 @@ static int is_peer(Rings *rings, long rank) {
     return 0;
 }
 
-static int resumable(Py_ssize_t done, Py_ssize_t head, Py_ssize_t body) {
-    if (head > 0 && (size_t)head <= sizeof(Head) &&
-        (!done || (done >= head && done <= head + body)))
+static int resumable(Py_ssize_t done, Py_ssize_t header, Py_ssize_t body) {
+    if (header > 0 && (size_t)header <= sizeof(Header) &&
+        (!done || (done >= header && done <= header + body)))
         return 1;
     PyErr_SetString(PyExc_ValueError, "no such place in the message");
     return 0;
@@ -151,15 +154,16 @@ static int resumable(Py_ssize_t done, Py_ssize_t head, Py_ssize_t body) {
 
 static PyObject *put(Rings *rings, PyObject *args) {
     int to;
-    Py_buffer head, body;
+    Py_buffer header, body;
     Py_ssize_t start;
-    if (!PyArg_ParseTuple(args, "iy*y*n", &to, &head, &body, &start)) return NULL;
+    if (!PyArg_ParseTuple(args, "iy*y*n", &to, &header, &body, &start)) return NULL;
     size_t done = (size_t)start;
-    int valid = is_peer(rings, to) && resumable(start, head.len, body.len);
-    for (int count = 0; valid && count < FRAMES && done < (size_t)(head.len + body.len); count++)
-        if (!write_frame(rings, to, (Span){head.buf, head.len}, (Span){body.buf, body.len}, &done))
+    int valid = is_peer(rings, to) && resumable(start, header.len, body.len);
+    for (int count = 0; valid && count < FRAMES && done < (size_t)(header.len + body.len); count++)
+        if (!write_frame(rings, to, (Span){header.buf, header.len}, (Span){body.buf, body.len},
+                         &done))
             break;
-    PyBuffer_Release(&head);
+    PyBuffer_Release(&header);
     PyBuffer_Release(&body);
     return valid ? PyLong_FromSize_t(done) : NULL;
 }
@@ -167,12 +171,12 @@ static PyObject *put(Rings *rings, PyObject *args) {
 static PyObject *take(Rings *rings, PyObject *args) {
     int from, status = 0;
     Py_buffer body;
-    Py_ssize_t head_size, start;
-    if (!PyArg_ParseTuple(args, "inw*n", &from, &head_size, &body, &start)) return NULL;
+    Py_ssize_t header_size, start;
+    if (!PyArg_ParseTuple(args, "inw*n", &from, &header_size, &body, &start)) return NULL;
     size_t done = (size_t)start;
-    int valid = is_peer(rings, from) && resumable(start, head_size, body.len);
-    for (int count = 0; valid && count < FRAMES && done < (size_t)(head_size + body.len); count++)
-        if ((status = read_frame(rings, from, head_size, (Span){body.buf, body.len}, &done)) < 1)
+    int valid = is_peer(rings, from) && resumable(start, header_size, body.len);
+    for (int count = 0; valid && count < FRAMES && done < (size_t)(header_size + body.len); count++)
+        if ((status = read_frame(rings, from, header_size, (Span){body.buf, body.len}, &done)) < 1)
             break;
     PyBuffer_Release(&body);
     return !valid ? NULL : status < 0 ? damaged() : PyLong_FromSize_t(done);
@@ -185,8 +189,9 @@ static PyObject *peek(Rings *rings, PyObject *rank) {
     while ((next = waiting_frame(rings, (int)from)) && next->size == OFFER)
         answer_offer(rings, (int)from, 0, (Span){NULL, 0});
     if (!next) Py_RETURN_NONE;
-    unsigned ndim = (uint8_t)next->bytes[offsetof(Head, ndim)];
-    return ndim > NPY_MAXDIMS ? damaged() : PyBytes_FromStringAndSize(next->bytes, HEAD_SIZE(ndim));
+    unsigned ndim = (uint8_t)next->bytes[offsetof(Header, ndim)];
+    return ndim > NPY_MAXDIMS ? damaged()
+                              : PyBytes_FromStringAndSize(next->bytes, HEADER_SIZE(ndim));
 }
 
 static PyObject *ready(Rings *rings, PyObject *Py_UNUSED(unused)) {
@@ -227,7 +232,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
     Rings *rings = (Rings *)type->tp_alloc(type, 0);
     if (!rings) return NULL;
     if (!PyArg_ParseTuple(args, "w*iip", &rings->memory, &rings->rank, &rings->size,
-                          &rings->crowded))
+                          &rings->oversubscribed))
         goto fail;
     if (rings->size < 2 || rings->rank < 0 || rings->rank >= rings->size ||
         (size_t)rings->memory.len < rings_bytes(rings->size) ||

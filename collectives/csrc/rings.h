@@ -2,14 +2,16 @@
  *
  * Each direction of each pair has a ring of frames. The writer fills a frame and then stamps it
  * with its number (release); the reader waits for that stamp (acquire), copies the frame out, and
- * advances its count. A message is a head, its shape and its body, in as many frames as it takes.
- * The stamp, the head and a small body share one cache line. Callers hold the post office's lock.
+ * advances its count. A message is a header, its shape and its body, in as many frames as it takes.
+ * The stamp, the header and a small body share one cache line. Callers hold the progress engine's
+ * lock.
  *
- * In a sendrecv, a large body is first only offered: one frame has its head and its address, and a
- * reader who expects it copies it straight from the writer's memory. An offer that is declined or
+ * In a sendrecv, a large body is first only offered: one frame has its header and its address, and
+ * a reader who expects it copies it straight from the writer's memory. An offer that is declined or
  * withdrawn counts for nothing, and the message then goes in frames. Between cores that share a
- * cache, frames are faster than pulls, and between others slower; a process may be moved at any
- * time. So each way's copying is timed, the cheaper is used, and now and then the other is tried.
+ * cache, frames are faster than such reads, and between others slower; a process may be moved at
+ * any time. So each way's copying is timed, the cheaper is used, and now and then the other is
+ * tried.
  */
 #pragma once
 #include "native.h"
@@ -19,7 +21,7 @@
 #define OFFER_FROM (48 * 1024)    /* bytes; below this a system call costs more than it saves */
 #define TRY_OTHER_EVERY 32
 #define OFFER UINT32_MAX /* in place of a frame's size */
-#define LONGEST_PULL_NS 120e9
+#define LONGEST_READ_NS 120e9
 #define GIVE_UP_NS 2000000 /* then Python takes over, and watches the wait */
 
 typedef struct {
@@ -41,15 +43,15 @@ typedef struct {                         /* written by the reader */
     _Alignas(64) _Atomic uint64_t offer; /* the last one's frame number and state; by both */
 } Receipt;
 
-typedef struct { /* the layout of collectives.post.letter.HEAD */
+typedef struct { /* the layout of HEADER in progress/messages.py */
     uint8_t kind, ndim;
     uint16_t code;
     uint32_t source, dest, context;
     int64_t tag;
     int64_t shape[NPY_MAXDIMS];
-} Head;
+} Header;
 
-#define HEAD_SIZE(ndim) (offsetof(Head, shape) + sizeof(int64_t) * (size_t)(ndim))
+#define HEADER_SIZE(ndim) (offsetof(Header, shape) + sizeof(int64_t) * (size_t)(ndim))
 
 typedef struct {
     uint64_t written, freed, read; /* frames; `freed` is the peer's count when last seen */
@@ -59,10 +61,10 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     Py_buffer memory;
-    int rank, size, crowded, refused; /* the kernel forbids pulling */
+    int rank, size, oversubscribed, refused; /* the kernel forbids cross-memory reads */
     size_t frame_size;
     long long allowance; /* bytes that the fast path may send before Python checks the limit */
-    double frame_cost, pull_cost; /* recent nanoseconds per byte */
+    double frame_cost, cross_memory_cost; /* recent nanoseconds per byte */
     unsigned choices;
     Peer *peers;
 } Rings;
@@ -70,12 +72,12 @@ typedef struct {
 /* rings.c */
 Receipt *receipt(Rings *rings, int from, int to);
 int should_offer(Rings *rings);
-int write_frame(Rings *rings, int to, Span head, Span body, size_t *done);
+int write_frame(Rings *rings, int to, Span header, Span body, size_t *done);
 Frame *waiting_frame(Rings *rings, int from);
-int read_frame(Rings *rings, int from, size_t head_size, Span body, size_t *done);
-int make_offer(Rings *rings, int to, Span head, Span body);
+int read_frame(Rings *rings, int from, size_t header_size, Span body, size_t *done);
+int make_offer(Rings *rings, int to, Span header, Span body);
 int settle(Receipt *ring, uint64_t number, int from, int to);
-int answer_offer(Rings *rings, int from, size_t head_size, Span body);
+int answer_offer(Rings *rings, int from, size_t header_size, Span body);
 void add_taken(Rings *rings, int from, uint64_t bytes);
 PyObject *damaged(void);
 

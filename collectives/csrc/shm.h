@@ -1,4 +1,4 @@
-/* The board: the shared memory on which the ranks of one host run collectives.
+/* The shared memory on which the ranks of one host run collectives.
  *
  * A collective is a series of rounds. In a round each rank fills its outgoing buffers, posts the
  * round's number in its slot (release), waits for that number in every other slot (acquire), and
@@ -28,39 +28,41 @@ typedef struct {
 typedef struct {
     Slot slots[2];
     int64_t pid;
-    _Atomic uint64_t gave_up; /* its arrays may be freed: what was pulled from them is void */
+    _Atomic uint64_t gave_up; /* its arrays may be freed: what was read from them is void */
     char padding[LINE - 16];
-} Seat;
+} RankState;
 
-_Static_assert(sizeof(Slot) == LINE && sizeof(Seat) == 3 * LINE, "slots must not share lines");
+_Static_assert(sizeof(Slot) == LINE && sizeof(RankState) == 3 * LINE, "slots must not share lines");
 
 typedef struct {
     PyObject_HEAD
     Py_buffer memory;
-    Seat *seats;
+    RankState *states;
     char *publics, *cells;
     size_t cell_size;
-    Py_ssize_t pull_from; /* pieces this large are read from the peer's own memory; 0 for never */
+    Py_ssize_t
+        cross_memory_from; /* pieces this large are read from the peer's own memory; 0 for never */
     int rank, size;
-    char busy, open, one_way; /* the last: data only leaves the root */
-    char *scratch;            /* private, of CHUNK bytes */
+    char locked, open, hashes_differed; /* as in progress/call_lock.py */
+    char one_way;                       /* in this call, data only leaves the root */
+    char *scratch;                      /* private, of CHUNK bytes */
     uint64_t round;
-    unsigned long long calls; /* collectives entered through a fast path */
+    unsigned long long calls; /* collectives entered so far */
     Span *sends, *receives;   /* by peer */
     PyObject *tick;
-    Patience patience;
-} Board;
+    Backoff backoff;
+} ShmComm;
 
-enum { FAILED = -1, DISAGREED = 0, DONE = 1 };
+enum { FAILED = -1, KEYS_DIFFER = 0, DONE = 1 };
 
-static inline Slot *slot(Board *board, int rank, uint64_t round) {
-    return &board->seats[rank].slots[round & 1];
+static inline Slot *slot(ShmComm *comm, int rank, uint64_t round) {
+    return &comm->states[rank].slots[round & 1];
 }
 
-void lay_out(Board *board);
-int meet(Board *board, uint64_t key);
-int all_reduce(Board *board, uint64_t key, Kernel kernel, Span x, char *out);
+void lay_out(ShmComm *comm);
+int run_round(ShmComm *comm, uint64_t key);
+int all_reduce(ShmComm *comm, uint64_t key, Kernel kernel, Span x, char *out);
 /* These read `sends` and `receives`. With `same`, every peer is sent sends[rank]. */
-int reduce_scatter(Board *board, uint64_t key, Kernel kernel, char *out);
-int start_move(Board *board, uint64_t key, int same);
-int finish_move(Board *board, int same);
+int reduce_scatter(ShmComm *comm, uint64_t key, Kernel kernel, char *out);
+int start_move(ShmComm *comm, uint64_t key, int same);
+int finish_move(ShmComm *comm, int same);

@@ -1,8 +1,9 @@
-/* The Board type: one call from Python for a whole collective.
+/* The ShmCommunicator type: one call from Python for a whole collective.
  *
- * A fast path returns its result; or None, having done nothing, if it doesn't take these
- * arguments; or False if some rank posted another key. After False the first round is spent and
- * the caller still holds the board, to go on in Python and then `release` it. */
+ * A fast path returns its result, or NotImplemented to leave the call to Python's executor; it
+ * never returns with the lock held. It declines either at once, for arguments that it doesn't take,
+ * or after a first round in which the ranks posted different header hashes. Then it sets
+ * `hashes_differed`, which tells the executor that this round is behind it. */
 #include "shm.h"
 
 #include <structmember.h>
@@ -52,7 +53,9 @@ static int is_zero(PyObject *object) {
     return small_int(object, 1, &value);
 }
 
-static int available(Board *board) { return board->open && !board->busy; }
+static int available(ShmComm *comm) {
+    return comm->open && !comm->locked && !comm->hashes_differed;
+}
 
 /* A new reference to `out` or to a new array; NULL, with no exception, to decline. */
 static PyObject *result_for(PyObject *out, unsigned code, int ndim, const npy_intp *shape) {
@@ -73,133 +76,138 @@ static PyObject *rows_for(PyObject *out, PyObject *x, unsigned code, npy_intp ro
     return result;
 }
 
-/* Allocating the result may have let another thread in, so the board is claimed last. */
-static int enter(Board *board, PyObject *result, size_t bytes) {
-    if (!available(board)) {
+/* Allocating the result may have let another thread in, so the lock is taken last. */
+static int enter(ShmComm *comm, PyObject *result, size_t bytes) {
+    if (!available(comm)) {
         Py_XDECREF(result);
         return 0;
     }
-    board->busy = 1;
-    board->calls++;
-    if (bytes >= WORTH_RELEASING) release_gil(&board->patience);
+    comm->locked = 1;
+    comm->calls++;
+    if (bytes >= WORTH_RELEASING) release_gil(&comm->backoff);
     return 1;
 }
 
-static PyObject *leave(Board *board, int outcome, PyObject *result) {
-    hold_gil(&board->patience);
-    if (outcome != DISAGREED) board->busy = 0;
+static PyObject *leave(ShmComm *comm, int outcome, PyObject *result) {
+    hold_gil(&comm->backoff);
+    comm->locked = 0;
     if (outcome == DONE) return result;
     Py_XDECREF(result);
-    if (outcome == DISAGREED) Py_RETURN_FALSE;
-    board->open = 0;
+    if (outcome == KEYS_DIFFER) {
+        comm->hashes_differed = 1;
+        Py_RETURN_NOTIMPLEMENTED;
+    }
+    comm->open = 0;
     return NULL;
 }
 
 /* np.array_split's pieces of the rows of x. */
-static void split_rows(Board *board, PyObject *x, Span *pieces) {
+static void split_rows(ShmComm *comm, PyObject *x, Span *pieces) {
     Span whole = span_of(x);
     size_t rows = (size_t)PyArray_DIM(ARRAY(x), 0), row = rows ? whole.size / rows : 0;
-    for (int rank = 0; rank < board->size; rank++) {
-        size_t bytes = (rows / board->size + ((size_t)rank < rows % board->size)) * row;
+    for (int rank = 0; rank < comm->size; rank++) {
+        size_t bytes = (rows / comm->size + ((size_t)rank < rows % comm->size)) * row;
         pieces[rank] = (Span){whole.data, bytes};
         whole.data += bytes;
     }
 }
 
-static void clear_spans(Board *board) { memset(board->sends, 0, 2 * board->size * sizeof(Span)); }
+static void clear_spans(ShmComm *comm) { memset(comm->sends, 0, 2 * comm->size * sizeof(Span)); }
 
-static npy_intp own_rows(Board *board, npy_intp rows) {
-    return rows / board->size + (board->rank < rows % board->size);
+static npy_intp own_rows(ShmComm *comm, npy_intp rows) {
+    return rows / comm->size + (comm->rank < rows % comm->size);
 }
 
-static int move(Board *board, uint64_t key, int same) {
-    board->one_way = 0;
-    int outcome = start_move(board, key, same);
-    return outcome == DONE ? finish_move(board, same) : outcome;
+static int move(ShmComm *comm, uint64_t key, int same) {
+    comm->one_way = 0;
+    int outcome = start_move(comm, key, same);
+    return outcome == DONE ? finish_move(comm, same) : outcome;
 }
 
-static PyObject *fast_all_reduce(Board *board, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_all_reduce(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(4);
     PyObject *x = args[0], *out = args[2];
     unsigned code = plain_code(x);
     int op = op_of(args[1]);
     Kernel kernel = code && op >= 0 ? find_kernel(code, op) : NULL;
-    if (!kernel) Py_RETURN_NONE;
+    if (!kernel) Py_RETURN_NOTIMPLEMENTED;
     uint64_t salt = PyLong_AsUnsignedLongLongMask(args[3]);
     if (salt == (uint64_t)-1 && PyErr_Occurred()) return NULL;
     PyObject *result = result_for(out, code, PyArray_NDIM(ARRAY(x)), PyArray_DIMS(ARRAY(x)));
-    if (!result) Py_RETURN_NONE;
+    if (!result) Py_RETURN_NOTIMPLEMENTED;
     Span from = span_of(x), to = span_of(result);
     if (from.data != to.data && overlap(x, result)) {
         Py_DECREF(result);
-        Py_RETURN_NONE;
+        Py_RETURN_NOTIMPLEMENTED;
     }
     uint64_t key = mix(key_of(ALL_REDUCE, op, code, x), salt);
-    if (!enter(board, result, from.size)) Py_RETURN_NONE;
-    int outcome = all_reduce(board, key, kernel, from, to.data);
-    if (outcome == DONE && op == MEAN) divide(code, to, board->size);
-    return leave(board, outcome, result);
+    if (!enter(comm, result, from.size)) Py_RETURN_NOTIMPLEMENTED;
+    int outcome = all_reduce(comm, key, kernel, from, to.data);
+    if (outcome == DONE && op == MEAN) divide(code, to, comm->size);
+    return leave(comm, outcome, result);
 }
 
-static PyObject *fast_reduce_scatter(Board *board, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_reduce_scatter(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(4);
     PyObject *x = args[0];
     unsigned code = plain_code(x);
     int op = op_of(args[1]);
     Kernel kernel = code && op >= 0 ? find_kernel(code, op) : NULL;
-    if (!kernel || !is_zero(args[2]) || !PyArray_NDIM(ARRAY(x))) Py_RETURN_NONE;
-    PyObject *result = rows_for(args[3], x, code, own_rows(board, PyArray_DIM(ARRAY(x), 0)));
-    if (!result || !enter(board, result, span_of(x).size)) Py_RETURN_NONE;
-    split_rows(board, x, board->sends);
+    if (!kernel || !is_zero(args[2]) || !PyArray_NDIM(ARRAY(x))) Py_RETURN_NOTIMPLEMENTED;
+    PyObject *result = rows_for(args[3], x, code, own_rows(comm, PyArray_DIM(ARRAY(x), 0)));
+    if (!result || !enter(comm, result, span_of(x).size)) Py_RETURN_NOTIMPLEMENTED;
+    split_rows(comm, x, comm->sends);
     Span to = span_of(result);
-    int outcome = reduce_scatter(board, key_of(REDUCE_SCATTER, op, code, x), kernel, to.data);
-    if (outcome == DONE && op == MEAN) divide(code, to, board->size);
-    return leave(board, outcome, result);
+    int outcome = reduce_scatter(comm, key_of(REDUCE_SCATTER, op, code, x), kernel, to.data);
+    if (outcome == DONE && op == MEAN) divide(code, to, comm->size);
+    return leave(comm, outcome, result);
 }
 
-static PyObject *fast_all_gather(Board *board, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_all_gather(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(3);
     PyObject *x = args[0];
     unsigned code = plain_code(x);
-    if (!code || !is_zero(args[1])) Py_RETURN_NONE;
+    if (!code || !is_zero(args[1])) Py_RETURN_NOTIMPLEMENTED;
     npy_intp rows = PyArray_NDIM(ARRAY(x)) ? PyArray_DIM(ARRAY(x), 0) : 1;
-    if (rows > NPY_MAX_INTP / board->size) Py_RETURN_NONE;
-    PyObject *result = rows_for(args[2], x, code, rows * board->size);
-    if (!result || !enter(board, result, 0)) Py_RETURN_NONE;
-    board->sends[board->rank] = span_of(x);
-    split_rows(board, result, board->receives);
-    return leave(board, move(board, key_of(ALL_GATHER, 0, code, x), 1), result);
+    if (rows > NPY_MAX_INTP / comm->size) Py_RETURN_NOTIMPLEMENTED;
+    PyObject *result = rows_for(args[2], x, code, rows * comm->size);
+    if (!result || !enter(comm, result, 0)) Py_RETURN_NOTIMPLEMENTED;
+    comm->sends[comm->rank] = span_of(x);
+    split_rows(comm, result, comm->receives);
+    return leave(comm, move(comm, key_of(ALL_GATHER, 0, code, x), 1), result);
 }
 
-static PyObject *fast_all_to_all(Board *board, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_all_to_all(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(4);
     PyObject *x = args[0];
     unsigned code = plain_code(x);
-    if (!code || !is_zero(args[1]) || !is_zero(args[2]) || !PyArray_NDIM(ARRAY(x))) Py_RETURN_NONE;
+    if (!code || !is_zero(args[1]) || !is_zero(args[2]) || !PyArray_NDIM(ARRAY(x)))
+        Py_RETURN_NOTIMPLEMENTED;
     PyObject *result =
-        rows_for(args[3], x, code, own_rows(board, PyArray_DIM(ARRAY(x), 0)) * board->size);
-    if (!result || !enter(board, result, 0)) Py_RETURN_NONE;
-    split_rows(board, x, board->sends);
-    split_rows(board, result, board->receives);
-    return leave(board, move(board, key_of(ALL_TO_ALL, 0, code, x), 0), result);
+        rows_for(args[3], x, code, own_rows(comm, PyArray_DIM(ARRAY(x), 0)) * comm->size);
+    if (!result || !enter(comm, result, 0)) Py_RETURN_NOTIMPLEMENTED;
+    split_rows(comm, x, comm->sends);
+    split_rows(comm, result, comm->receives);
+    return leave(comm, move(comm, key_of(ALL_TO_ALL, 0, code, x), 0), result);
 }
 
-static PyObject *fast_gather(Board *board, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_gather(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(3);
     PyObject *x = args[0];
     unsigned code = plain_code(x);
     long root;
-    if (!code || !small_int(args[1], board->size, &root) || !is_zero(args[2])) Py_RETURN_NONE;
+    if (!code || !small_int(args[1], comm->size, &root) || !is_zero(args[2]))
+        Py_RETURN_NOTIMPLEMENTED;
     npy_intp rows = PyArray_NDIM(ARRAY(x)) ? PyArray_DIM(ARRAY(x), 0) : 1;
-    if (rows > NPY_MAX_INTP / board->size) Py_RETURN_NONE;
-    int receiving = root == board->rank;
+    if (rows > NPY_MAX_INTP / comm->size) Py_RETURN_NOTIMPLEMENTED;
+    int receiving = root == comm->rank;
     PyObject *result =
-        receiving ? rows_for(Py_None, x, code, rows * board->size) : Py_NewRef(Py_True);
-    if (!result || !enter(board, result, 0)) Py_RETURN_NONE;
-    clear_spans(board);
-    board->sends[root] = span_of(x);
-    if (receiving) split_rows(board, result, board->receives);
-    return leave(board, move(board, mix(key_of(GATHER, 0, code, x), (uint64_t)root), 0), result);
+        receiving ? rows_for(Py_None, x, code, rows * comm->size) : Py_NewRef(Py_None);
+    if (!result || !enter(comm, result, 0)) Py_RETURN_NOTIMPLEMENTED;
+    clear_spans(comm);
+    comm->sends[root] = span_of(x);
+    if (receiving) split_rows(comm, result, comm->receives);
+    return leave(comm, move(comm, mix(key_of(GATHER, 0, code, x), (uint64_t)root), 0), result);
 }
 
 static void describe(Slot *mine, PyObject *x, unsigned code) {
@@ -212,7 +220,7 @@ static void describe(Slot *mine, PyObject *x, unsigned code) {
 
 /* The array that the root's slot describes, or with `scattered` this rank's piece of it. The slot
  * is checked: it is another process's word. */
-static PyObject *described_array(Board *board, const Slot *shared, int scattered) {
+static PyObject *described_array(ShmComm *comm, const Slot *shared, int scattered) {
     Slot root;
     memcpy(&root, shared, sizeof root);
     npy_intp shape[SLOT_DIMS];
@@ -220,119 +228,120 @@ static PyObject *described_array(Board *board, const Slot *shared, int scattered
     if (root.ndim > SLOT_DIMS || !known_code(root.code) ||
         form_of(root.code, (int)root.ndim, shape) != root.form)
         return PyErr_Format(PyExc_RuntimeError, "the header in shared memory is damaged");
-    if (scattered) shape[0] = own_rows(board, shape[0]);
+    if (scattered) shape[0] = own_rows(comm, shape[0]);
     return new_array(root.code, (int)root.ndim, shape);
 }
 
-static PyObject *fast_scatter(Board *board, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_scatter(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(3);
     PyObject *x = args[0], *result = NULL;
     long root;
-    if (!small_int(args[1], board->size, &root) || !is_zero(args[2])) Py_RETURN_NONE;
-    int sending = root == board->rank;
+    if (!small_int(args[1], comm->size, &root) || !is_zero(args[2])) Py_RETURN_NOTIMPLEMENTED;
+    int sending = root == comm->rank;
     unsigned code = sending ? plain_code(x) : 0;
     if (sending && (!code || !PyArray_NDIM(ARRAY(x)) || PyArray_NDIM(ARRAY(x)) > SLOT_DIMS))
-        Py_RETURN_NONE;
-    if (!enter(board, NULL, 0)) Py_RETURN_NONE;
-    clear_spans(board);
+        Py_RETURN_NOTIMPLEMENTED;
+    if (!enter(comm, NULL, 0)) Py_RETURN_NOTIMPLEMENTED;
+    clear_spans(comm);
     if (sending) {
-        split_rows(board, x, board->sends);
-        describe(slot(board, board->rank, board->round + 1), x, code);
+        split_rows(comm, x, comm->sends);
+        describe(slot(comm, comm->rank, comm->round + 1), x, code);
     }
-    board->one_way = 1;
-    int outcome = start_move(board, mix(mix(1, SCATTER), (uint64_t)root), 0);
+    comm->one_way = 1;
+    int outcome = start_move(comm, mix(mix(1, SCATTER), (uint64_t)root), 0);
     if (outcome == DONE) {
-        hold_gil(&board->patience);
-        result = described_array(board, slot(board, (int)root, board->round), 1);
-        if (result) board->receives[root] = span_of(result);
-        outcome = result ? finish_move(board, 0) : FAILED;
+        hold_gil(&comm->backoff);
+        result = described_array(comm, slot(comm, (int)root, comm->round), 1);
+        if (result) comm->receives[root] = span_of(result);
+        outcome = result ? finish_move(comm, 0) : FAILED;
     }
-    return leave(board, outcome, result);
+    return leave(comm, outcome, result);
 }
 
-static PyObject *fast_broadcast(Board *board, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_broadcast(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(3);
     PyObject *x = args[0], *out = args[2], *result = NULL;
     long root;
-    if (!small_int(args[1], board->size, &root)) Py_RETURN_NONE;
-    int sending = root == board->rank, ndim = 0;
+    if (!small_int(args[1], comm->size, &root)) Py_RETURN_NOTIMPLEMENTED;
+    int sending = root == comm->rank, ndim = 0;
     PyObject *model = sending ? x : out;
     unsigned code = 0;
     if (sending || out != Py_None) {
-        if (!(code = plain_code(model))) Py_RETURN_NONE;
-        if ((ndim = PyArray_NDIM(ARRAY(model))) > SLOT_DIMS) Py_RETURN_NONE;
-        if (!(result = result_for(out, code, ndim, PyArray_DIMS(ARRAY(model))))) Py_RETURN_NONE;
+        if (!(code = plain_code(model))) Py_RETURN_NOTIMPLEMENTED;
+        if ((ndim = PyArray_NDIM(ARRAY(model))) > SLOT_DIMS) Py_RETURN_NOTIMPLEMENTED;
+        if (!(result = result_for(out, code, ndim, PyArray_DIMS(ARRAY(model)))))
+            Py_RETURN_NOTIMPLEMENTED;
         if (result != model && overlap(model, result)) {
             Py_DECREF(result);
-            Py_RETURN_NONE;
+            Py_RETURN_NOTIMPLEMENTED;
         }
     }
-    if (!enter(board, result, 0)) Py_RETURN_NONE;
-    Slot *mine = slot(board, board->rank, board->round + 1);
-    clear_spans(board);
-    if (sending) board->sends[root] = span_of(x);
+    if (!enter(comm, result, 0)) Py_RETURN_NOTIMPLEMENTED;
+    Slot *mine = slot(comm, comm->rank, comm->round + 1);
+    clear_spans(comm);
+    if (sending) comm->sends[root] = span_of(x);
     mine->form = 0;
     if (result) describe(mine, result, code);
-    board->one_way = 1;
-    int outcome = start_move(board, mix(mix(1, BROADCAST), (uint64_t)root), 1);
-    Slot *roots = slot(board, (int)root, board->round);
-    for (int rank = 0; outcome == DONE && rank < board->size; rank++) {
-        uint64_t form = slot(board, rank, board->round)->form;
-        if (form && form != roots->form) outcome = DISAGREED;
+    comm->one_way = 1;
+    int outcome = start_move(comm, mix(mix(1, BROADCAST), (uint64_t)root), 1);
+    Slot *roots = slot(comm, (int)root, comm->round);
+    for (int rank = 0; outcome == DONE && rank < comm->size; rank++) {
+        uint64_t form = slot(comm, rank, comm->round)->form;
+        if (form && form != roots->form) outcome = KEYS_DIFFER;
     }
     if (outcome == DONE && !result) {
-        hold_gil(&board->patience);
-        if (!(result = described_array(board, roots, 0))) outcome = FAILED;
+        hold_gil(&comm->backoff);
+        if (!(result = described_array(comm, roots, 0))) outcome = FAILED;
     }
     if (outcome == DONE) {
-        board->receives[root] = span_of(result);
-        outcome = finish_move(board, 1);
+        comm->receives[root] = span_of(result);
+        outcome = finish_move(comm, 1);
     }
-    return leave(board, outcome, result);
+    return leave(comm, outcome, result);
 }
 
-static PyObject *fast_barrier(Board *board, PyObject *Py_UNUSED(unused)) {
-    if (!enter(board, NULL, 0)) Py_RETURN_NONE;
-    PyObject *result = Py_NewRef(Py_True);
-    return leave(board, meet(board, mix(1, BARRIER)), result);
+static PyObject *fast_barrier(ShmComm *comm, PyObject *Py_UNUSED(unused)) {
+    if (!enter(comm, NULL, 0)) Py_RETURN_NOTIMPLEMENTED;
+    PyObject *result = Py_NewRef(Py_None);
+    return leave(comm, run_round(comm, mix(1, BARRIER)), result);
 }
 
-/* ---- The transport's steps. Their caller has claimed the board. ---- */
+/* ---- The transport's steps. Their caller holds the lock. ---- */
 
-static PyObject *verdict(Board *board, int outcome) {
-    hold_gil(&board->patience);
+static PyObject *agreed(ShmComm *comm, int outcome) {
+    hold_gil(&comm->backoff);
     return outcome == FAILED ? NULL : PyBool_FromLong(outcome);
 }
 
-static PyObject *agree(Board *board, PyObject *key) {
+static PyObject *agree(ShmComm *comm, PyObject *key) {
     uint64_t value = PyLong_AsUnsignedLongLongMask(key);
-    return PyErr_Occurred() ? NULL : verdict(board, meet(board, value));
+    return PyErr_Occurred() ? NULL : agreed(comm, run_round(comm, value));
 }
 
-static PyObject *reduce(Board *board, PyObject *const *args, Py_ssize_t given) {
+static PyObject *reduce(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(4);
     PyObject *x = args[0], *out = args[1];
     unsigned code = plain_code(x);
     int op = op_of(args[2]);
     Kernel kernel = code && op >= 0 ? find_kernel(code, op) : NULL;
-    if (!kernel) Py_RETURN_NONE;
+    if (!kernel) Py_RETURN_NOTIMPLEMENTED;
     if (!fits(out, code, PyArray_NDIM(ARRAY(x)), PyArray_DIMS(ARRAY(x))))
         return PyErr_Format(PyExc_ValueError, "the result must be laid out like the input");
     uint64_t key = PyLong_AsUnsignedLongLongMask(args[3]);
     if (PyErr_Occurred()) return NULL;
     Span from = span_of(x);
-    if (from.size >= WORTH_RELEASING) release_gil(&board->patience);
-    return verdict(board, all_reduce(board, key, kernel, from, span_of(out).data));
+    if (from.size >= WORTH_RELEASING) release_gil(&comm->backoff);
+    return agreed(comm, all_reduce(comm, key, kernel, from, span_of(out).data));
 }
 
-static int read_spans(Board *board, PyObject *pieces, Span *spans, int flags) {
+static int read_spans(ShmComm *comm, PyObject *pieces, Span *spans, int flags) {
     PyObject *peer, *piece;
     Py_ssize_t position = 0;
     long rank;
     if (!PyDict_Check(pieces)) return 0;
-    memset(spans, 0, board->size * sizeof *spans);
+    memset(spans, 0, comm->size * sizeof *spans);
     while (PyDict_Next(pieces, &position, &peer, &piece)) {
-        if (!small_int(peer, board->size, &rank) || rank == board->rank || !PyArray_Check(piece) ||
+        if (!small_int(peer, comm->size, &rank) || rank == comm->rank || !PyArray_Check(piece) ||
             !PyArray_CHKFLAGS(ARRAY(piece), flags))
             return 0;
         spans[rank] = span_of(piece);
@@ -340,18 +349,18 @@ static int read_spans(Board *board, PyObject *pieces, Span *spans, int flags) {
     return 1;
 }
 
-static PyObject *exchange(Board *board, PyObject *const *args, Py_ssize_t given) {
+static PyObject *exchange(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(2);
-    if (!read_spans(board, args[0], board->sends, NPY_ARRAY_C_CONTIGUOUS) ||
-        !read_spans(board, args[1], board->receives, NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_WRITEABLE))
+    if (!read_spans(comm, args[0], comm->sends, NPY_ARRAY_C_CONTIGUOUS) ||
+        !read_spans(comm, args[1], comm->receives, NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_WRITEABLE))
         return PyErr_Format(PyExc_ValueError, "expected contiguous arrays, by peer");
-    return verdict(board, move(board, 0, 0));
+    return agreed(comm, move(comm, 0, 0));
 }
 
-static PyObject *missing(Board *board, PyObject *Py_UNUSED(unused)) {
+static PyObject *absent(ShmComm *comm, PyObject *Py_UNUSED(unused)) {
     PyObject *ranks = PyList_New(0);
-    for (int rank = 0; ranks && rank < board->size; rank++) {
-        if (atomic_load(&slot(board, rank, board->round)->round) == board->round) continue;
+    for (int rank = 0; ranks && rank < comm->size; rank++) {
+        if (atomic_load(&slot(comm, rank, comm->round)->round) == comm->round) continue;
         PyObject *number = PyLong_FromLong(rank);
         if (!number || PyList_Append(ranks, number) < 0) Py_CLEAR(ranks);
         Py_XDECREF(number);
@@ -359,62 +368,61 @@ static PyObject *missing(Board *board, PyObject *Py_UNUSED(unused)) {
     return ranks;
 }
 
-static PyObject *claim(Board *board, PyObject *Py_UNUSED(unused)) {
-    if (board->busy) Py_RETURN_FALSE;
-    board->busy = 1;
+static PyObject *acquire(ShmComm *comm, PyObject *Py_UNUSED(unused)) {
+    if (comm->locked) Py_RETURN_FALSE;
+    comm->locked = 1;
     Py_RETURN_TRUE;
 }
 
-static PyObject *release(Board *board, PyObject *Py_UNUSED(unused)) {
-    board->busy = 0;
+static PyObject *release(ShmComm *comm, PyObject *Py_UNUSED(unused)) {
+    comm->locked = 0;
     Py_RETURN_NONE;
 }
 
-static int traverse(Board *board, visitproc visit, void *arg) {
-    Py_VISIT(board->tick);
+static int traverse(ShmComm *comm, visitproc visit, void *arg) {
+    Py_VISIT(comm->tick);
     return 0;
 }
 
-static int clear(Board *board) {
-    Py_XSETREF(board->tick, Py_NewRef(Py_None));
+static int clear(ShmComm *comm) {
+    Py_XSETREF(comm->tick, Py_NewRef(Py_None));
     return 0;
 }
 
-static void destroy(Board *board) {
-    PyObject_GC_UnTrack(board);
-    Py_XDECREF(board->tick);
-    PyBuffer_Release(&board->memory);
-    PyMem_Free(board->sends);
-    free(board->scratch);
-    Py_TYPE(board)->tp_free(board);
+static void destroy(ShmComm *comm) {
+    PyObject_GC_UnTrack(comm);
+    Py_XDECREF(comm->tick);
+    PyBuffer_Release(&comm->memory);
+    PyMem_Free(comm->sends);
+    free(comm->scratch);
+    Py_TYPE(comm)->tp_free(comm);
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    Board *board = (Board *)type->tp_alloc(type, 0);
+    ShmComm *comm = (ShmComm *)type->tp_alloc(type, 0);
     PyObject *tick;
-    if (!board) return NULL;
-    if (!PyArg_ParseTuple(args, "w*iipO", &board->memory, &board->rank, &board->size,
-                          &board->patience.crowded, &tick))
+    if (!comm) return NULL;
+    if (!PyArg_ParseTuple(args, "w*iipO", &comm->memory, &comm->rank, &comm->size,
+                          &comm->backoff.oversubscribed, &tick))
         goto fail;
-    if (board->size < 2 || board->rank < 0 || board->rank >= board->size ||
-        (size_t)board->memory.len < board_bytes(board->size) ||
-        (uintptr_t)board->memory.buf % LINE) {
+    if (comm->size < 2 || comm->rank < 0 || comm->rank >= comm->size ||
+        (size_t)comm->memory.len < shm_bytes(comm->size) || (uintptr_t)comm->memory.buf % LINE) {
         PyErr_SetString(PyExc_ValueError, "the memory doesn't suit this rank and size");
         goto fail;
     }
-    board->sends = PyMem_Calloc(2 * (size_t)board->size, sizeof(Span));
-    if (!board->sends || posix_memalign((void **)&board->scratch, LINE, CHUNK)) {
+    comm->sends = PyMem_Calloc(2 * (size_t)comm->size, sizeof(Span));
+    if (!comm->sends || posix_memalign((void **)&comm->scratch, LINE, CHUNK)) {
         PyErr_NoMemory();
         goto fail;
     }
-    board->receives = board->sends + board->size;
-    board->tick = Py_NewRef(tick);
-    board->open = 1;
-    lay_out(board);
-    board->seats[board->rank].pid = getpid();
-    return (PyObject *)board;
+    comm->receives = comm->sends + comm->size;
+    comm->tick = Py_NewRef(tick);
+    comm->open = 1;
+    lay_out(comm);
+    comm->states[comm->rank].pid = getpid();
+    return (PyObject *)comm;
 fail:
-    Py_DECREF(board);
+    Py_DECREF(comm);
     return NULL;
 }
 
@@ -430,23 +438,24 @@ static PyMethodDef methods[] = {
     METHOD("agree", agree, METH_O),
     METHOD("reduce", reduce, METH_FASTCALL),
     METHOD("exchange", exchange, METH_FASTCALL),
-    METHOD("missing", missing, METH_NOARGS),
-    METHOD("claim", claim, METH_NOARGS),
+    METHOD("absent", absent, METH_NOARGS),
+    METHOD("acquire", acquire, METH_NOARGS),
     METHOD("release", release, METH_NOARGS),
     {NULL},
 };
 
 static PyMemberDef members[] = {
-    {"open", T_BOOL, offsetof(Board, open), 0, NULL},
-    {"busy", T_BOOL, offsetof(Board, busy), READONLY, NULL},
-    {"calls", T_ULONGLONG, offsetof(Board, calls), 0, NULL},
-    {"pull_from", T_PYSSIZET, offsetof(Board, pull_from), 0, NULL},
+    {"open", T_BOOL, offsetof(ShmComm, open), 0, NULL},
+    {"locked", T_BOOL, offsetof(ShmComm, locked), READONLY, NULL},
+    {"hashes_differed", T_BOOL, offsetof(ShmComm, hashes_differed), 0, NULL},
+    {"calls", T_ULONGLONG, offsetof(ShmComm, calls), 0, NULL},
+    {"cross_memory_from", T_PYSSIZET, offsetof(ShmComm, cross_memory_from), 0, NULL},
     {NULL},
 };
 
-PyTypeObject BoardType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "collectives._native.Board",
-    .tp_basicsize = sizeof(Board),
+PyTypeObject ShmCommunicatorType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "collectives._native.ShmCommunicator",
+    .tp_basicsize = sizeof(ShmComm),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = create,
     .tp_dealloc = (destructor)destroy,

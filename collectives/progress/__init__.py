@@ -1,5 +1,7 @@
-"""Ordered messages between members, for `send` and `recv` and for news of waits and failures.
+"""Messages between processes, and waiting without hanging.
 
-A member is a process, or a thread of `run_threads`. Its `Office` has a `Link` to every member,
-and its `Lookout` decides whether a wait can still end.
+A *process* here is an MPI process, or a thread of `run_threads`; its *world rank* numbers it among
+all those that it can reach. Each has one `ProgressEngine`, whose channels carry the messages of
+`send` and our own control messages, and one `Watchdog`, which decides whether a wait can still end.
+A `ProcessGroup` is the processes behind one communicator.
 """

@@ -1,35 +1,35 @@
-"""Links carry letters in order, and never block. Their caller holds the office's lock."""
+"""Channels carry messages in order, and never block. Their caller holds the engine's lock."""
 
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from collectives.progress.messages import NEWS, Message, blank_letter, news_letter, read_news
+from collectives.progress import control
+from collectives.progress.control import Acknowledgement, Traffic
+from collectives.progress.messages import Message, announced_message
 
-PENDING_LIMIT = 256 << 20
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
+    from collectives._native import Rings
 
-class Tally(NamedTuple):
-    """The traffic with one peer, news aside."""
-
-    sent: int  # letters
-    arrived: int
-    posted: int  # bytes sent
-    acknowledged: int  # those of them that the peer's program is known to have received
-    taken: int  # bytes that this member has acknowledged in turn
+PENDING_LIMIT = 256 << 20  # bytes sent and not yet received, from which `send` waits
 
 
 class Notifier:
-    """Wakes a member's waiting threads. A waiter reads `count` before it looks for work."""
+    """Wakes a process's waiting threads. A waiter reads `count` before it looks for work, so that
+    it misses no notification that comes in between."""
 
     def __init__(self) -> None:
         self._condition = threading.Condition(threading.Lock())
         self.count = 0
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         with self._condition:
             self.count += 1
             self._condition.notify_all()
@@ -41,180 +41,203 @@ class Notifier:
 
 
 class Channel:
+    """One way of reaching some peers, which are given by world rank. It counts their `Traffic`."""
+
     def __init__(self) -> None:
         self.sent: Counter[int] = Counter()
         self.arrived: Counter[int] = Counter()
-        self.posted: Counter[int] = Counter()
-        self.acknowledged: Counter[int] = Counter()
-        self.taken: Counter[int] = Counter()
-        self.moved = False  # set by any progress; the office clears it
+        self.bytes_sent: Counter[int] = Counter()
+        self.bytes_acknowledged: Counter[int] = Counter()
+        self.bytes_received: Counter[int] = Counter()
+        self.progressed = False  # part of a message has moved; the engine clears it
 
-    def post(self, dest: int, letter: Message) -> None:
+    def post(self, dest: int, message: Message) -> None:
         raise NotImplementedError
 
-    def collect(self) -> Iterator[tuple[int, Message]]:
-        """Push what is waiting to go, and yield the letters that have fully arrived."""
+    def poll(self) -> Iterator[tuple[int, Message]]:
+        """Push what is waiting to go, and yield each source and message that has fully arrived."""
         raise NotImplementedError
 
     def acknowledge(self, source: int, size: int) -> None:
         """The program has received `size` bytes from `source`."""
         raise NotImplementedError
 
-    def settle(self) -> None:
-        """Send the acknowledgements that were being saved up."""
+    def flush_acknowledgements(self) -> None:
+        """Send those that were being saved up."""
 
-    def backlog(self, dest: int | None = None) -> bool:
-        """Whether something to `dest` (or to anyone) needs more calls of `collect` to leave."""
+    def has_backlog(self, dest: int | None = None) -> bool:
+        """Whether something to `dest` (or to anyone) needs more calls of `poll` to leave."""
         return False
 
-    def tally(self, peer: int) -> Tally:
-        counters = (self.sent, self.arrived, self.posted, self.acknowledged, self.taken)
-        return Tally(*(counter[peer] for counter in counters))
+    def traffic(self, peer: int) -> Traffic:
+        sizes = self.bytes_sent[peer], self.bytes_acknowledged[peer], self.bytes_received[peer]
+        return Traffic(self.sent[peer], self.arrived[peer], *sizes)
 
 
 class LocalChannel(Channel):
-    """Between members of one process. `peers` is their common list of links, by address."""
+    """Between threads, and from a process to itself. `peers` is their common table of channels."""
 
-    def __init__(self, address: int, peers: dict[int, "LocalChannel"]) -> None:
+    def __init__(self, world_rank: int, peers: dict[int, "LocalChannel"]) -> None:
         super().__init__()
-        self.bell = Notifier()
-        self._address = address
+        self.notifier = Notifier()
+        self.world_rank = world_rank
         self._peers = peers
         self._inbox: deque[tuple[int, Message]] = deque()
-        peers[address] = self
+        peers[world_rank] = self
 
-    def post(self, dest: int, letter: Message) -> None:
-        self._peers[dest]._inbox.append((self._address, letter))
-        self._peers[dest].bell.ring()
+    def post(self, dest: int, message: Message) -> None:
+        self._peers[dest]._inbox.append((self.world_rank, message))
+        self._peers[dest].notifier.notify()
 
-    def collect(self) -> Iterator[tuple[int, Message]]:
+    def poll(self) -> Iterator[tuple[int, Message]]:
         while self._inbox:
             yield self._inbox.popleft()
 
     def acknowledge(self, source: int, size: int) -> None:
-        self.taken[source] += size
-        self._peers[source].acknowledged[self._address] += size
-        self._peers[source].bell.ring()
+        self.bytes_received[source] += size
+        self._peers[source].bytes_acknowledged[self.world_rank] += size
+        self._peers[source].notifier.notify()
+
+
+@dataclass(slots=True)
+class InFlight:
+    """A message of which `done` bytes, its header included, have passed through a ring."""
+
+    message: Message
+    done: int = 0
+
+    @property
+    def complete(self) -> bool:
+        return self.done == self.message.header_size + self.message.array.nbytes
 
 
 class RingChannel(Channel):
-    """Between processes of one host, through the rings. `addresses` lists them in ring order."""
+    """Between processes of one host, through the ring buffers of csrc/rings.h. Those number the
+    processes by local rank, which is the position in `world_ranks`."""
 
-    def __init__(self, rings: Any, addresses: list[int]) -> None:
+    def __init__(self, rings: "Rings", world_ranks: list[int]) -> None:
         super().__init__()
         self.rings = rings
-        self.addresses = addresses
-        self.places = {address: place for place, address in enumerate(addresses)}
-        self.outgoing: dict[int, deque[list[Any]]] = {}  # [head, body, bytes done], by place
-        self.incoming: dict[int, tuple[Message, int, int]] = {}  # head size, bytes done
+        self._world_ranks = world_ranks
+        self.local_ranks = {world_rank: local for local, world_rank in enumerate(world_ranks)}
+        self.outgoing: dict[int, deque[InFlight]] = {}  # by local rank
+        self.incoming: dict[int, InFlight] = {}
 
-    def post(self, dest: int, letter: Message, done: int = 0) -> None:
-        place = self.places[dest]
-        self.outgoing.setdefault(place, deque()).append([letter.head(), letter.body(), done])
-        self._push(place)
+    def post(self, dest: int, message: Message, done: int = 0) -> None:
+        peer = self.local_ranks[dest]
+        self.outgoing.setdefault(peer, deque()).append(InFlight(message, done))
+        self._push(peer)
 
-    def _push(self, place: int) -> None:
-        queue = self.outgoing[place]
+    def _push(self, peer: int) -> None:
+        queue = self.outgoing[peer]
         while queue:
-            head, body, done = entry = queue[0]
-            entry[2] = self.rings.put(place, head, body, done)
-            self.moved |= entry[2] > done
-            if entry[2] < len(head) + body.size:
+            first, before = queue[0], queue[0].done
+            first.done = self.rings.put(peer, first.message.header(), first.message.body(), before)
+            self.progressed |= first.done > before
+            if not first.complete:
                 return
             queue.popleft()
-        del self.outgoing[place]
+        del self.outgoing[peer]
 
-    def collect(self) -> Iterator[tuple[int, Message]]:
-        for place in list(self.outgoing):
-            self._push(place)
-        for place in self.rings.ready():
-            self.moved = True
-            while place in self.incoming or (head := self.rings.peek(place)):
-                begun = place in self.incoming
-                letter, size, done = self.incoming.pop(place) if begun else (*blank_letter(head), 0)
-                done = self.rings.take(place, size, letter.body(), done)
-                if done < size + letter.array.nbytes:
-                    self.incoming[place] = (letter, size, done)
+    def poll(self) -> Iterator[tuple[int, Message]]:
+        for peer in list(self.outgoing):
+            self._push(peer)
+        for peer in self.rings.ready():
+            self.progressed = True
+            while True:
+                if peer not in self.incoming:
+                    if not (header := self.rings.peek(peer)):
+                        break
+                    self.incoming[peer] = InFlight(announced_message(header))
+                arriving, message = self.incoming[peer], self.incoming[peer].message
+                body = message.body()
+                arriving.done = self.rings.take(peer, message.header_size, body, arriving.done)
+                if not arriving.complete:
                     break
-                yield self.addresses[place], letter
+                del self.incoming[peer]
+                yield self._world_ranks[peer], message
 
     def acknowledge(self, source: int, size: int) -> None:
-        self.rings.acknowledge(self.places[source], size)
+        self.rings.acknowledge(self.local_ranks[source], size)
 
-    def backlog(self, dest: int | None = None) -> bool:
-        return bool(self.outgoing) if dest is None else self.places[dest] in self.outgoing
+    def has_backlog(self, dest: int | None = None) -> bool:
+        return bool(self.outgoing) if dest is None else self.local_ranks[dest] in self.outgoing
 
-    def tally(self, peer: int) -> Tally:
-        fast = self.rings.counts(self.places[peer])
-        return Tally(*(a + b for a, b in zip(super().tally(peer), fast)))
+    def traffic(self, peer: int) -> Traffic:
+        in_c = self.rings.counts(self.local_ranks[peer])
+        return Traffic(*(a + b for a, b in zip(super().traffic(peer), in_c)))
 
 
 class MpiChannel(Channel):
-    """Between any processes. A head goes as one MPI message, with the body if that is small."""
+    """Between any processes. A header goes as one MPI message, with the body if that is small."""
 
-    HEADS, BODIES = 0, 1
-    INLINE = 2048  # below every MPI's eager limit, so receiving a probed head never waits
+    HEADER_TAG, BODY_TAG = 0, 1
+    INLINE = 2048  # below every MPI's eager limit, so receiving a probed header never waits
 
-    def __init__(self, mpi: Any, comm: Any, chunks: Callable[[np.ndarray], list[Any]]) -> None:
+    def __init__(
+        self,
+        mpi: ModuleType,
+        comm: "MPI.Intracomm",
+        chunks: Callable[[np.ndarray], list[np.ndarray]],
+    ) -> None:
         super().__init__()
         self._mpi, self._comm, self._chunks = mpi, comm, chunks
         self._status = mpi.Status()
-        self._sending: dict[int, deque[Any]] = defaultdict(deque)
-        self._receiving: dict[int, deque[tuple[Message, list[Any]]]] = defaultdict(deque)
-        self._owed: Counter[int] = Counter()
+        self._sending: dict[int, deque[MPI.Request]] = defaultdict(deque)
+        self._receiving: dict[int, deque[tuple[Message, list[MPI.Request]]]] = defaultdict(deque)
+        self._unacknowledged: Counter[int] = Counter()
 
-    def post(self, dest: int, letter: Message) -> None:
-        head, body, requests = letter.head(), letter.body(), self._sending[dest]
+    def post(self, dest: int, message: Message) -> None:
+        header, body, requests = message.header(), message.body(), self._sending[dest]
         inline = body.size <= self.INLINE
-        first = head + body.tobytes() if inline else head
-        requests.append(self._comm.Isend([first, self._mpi.BYTE], dest, self.HEADS))
+        first = header + body.tobytes() if inline else header
+        requests.append(self._comm.Isend([first, self._mpi.BYTE], dest, self.HEADER_TAG))
         if not inline:
-            requests.extend(self._comm.Isend(c, dest, self.BODIES) for c in self._chunks(body))
+            requests.extend(self._comm.Isend(c, dest, self.BODY_TAG) for c in self._chunks(body))
         self._retire(dest)
 
     def _retire(self, dest: int) -> None:
         requests = self._sending[dest]
         while requests and requests[0].Test():
             requests.popleft()
-            self.moved = True
+            self.progressed = True
         if not requests:
             del self._sending[dest]
 
-    def collect(self) -> Iterator[tuple[int, Message]]:
+    def _start_receiving(self, source: int, size: int) -> None:
+        first = np.empty(size, np.uint8)
+        self._comm.Recv([first, self._mpi.BYTE], source, self.HEADER_TAG)
+        message = announced_message(first.data)
+        body, requests = message.body(), []
+        if body.size <= self.INLINE:
+            body[:] = first[message.header_size :]
+        else:
+            requests = [self._comm.Irecv(c, source, self.BODY_TAG) for c in self._chunks(body)]
+        self._receiving[source].append((message, requests))
+
+    def poll(self) -> Iterator[tuple[int, Message]]:
         for dest in list(self._sending):
             self._retire(dest)
-        while self._comm.Iprobe(self._mpi.ANY_SOURCE, self.HEADS, self._status):
-            source, first = self._status.source, np.empty(self._status.count, np.uint8)
-            self._comm.Recv([first, self._mpi.BYTE], source, self.HEADS)
-            letter, size = blank_letter(first)
-            body, requests = letter.body(), []
-            if body.size <= self.INLINE:
-                body[:] = first[size:]
-            else:
-                requests = [self._comm.Irecv(c, source, self.BODIES) for c in self._chunks(body)]
-            self._receiving[source].append((letter, requests))
+        while self._comm.Iprobe(self._mpi.ANY_SOURCE, self.HEADER_TAG, self._status):
+            self._start_receiving(self._status.source, self._status.count)
         for source, queue in list(self._receiving.items()):
             while queue and self._mpi.Request.Testall(queue[0][1]):
-                letter, _ = queue.popleft()
-                if letter.kind == NEWS and "taken" in (news := read_news(letter)):
-                    self.acknowledged[source] = news["taken"]
-                else:
-                    yield source, letter
+                yield source, queue.popleft()[0]
             if not queue:
                 del self._receiving[source]
         # MPI moves a large message only while both sides keep calling it.
-        self.moved |= bool(self._receiving)
+        self.progressed |= bool(self._receiving)
 
     def acknowledge(self, source: int, size: int) -> None:
-        self._owed[source] += size
-        if self._owed[source] >= PENDING_LIMIT // 16 // self._comm.size:
-            self.settle()
+        self._unacknowledged[source] += size
+        if self._unacknowledged[source] >= PENDING_LIMIT // 16 // self._comm.size:
+            self.flush_acknowledgements()
 
-    def settle(self) -> None:
-        while self._owed:
-            source, size = self._owed.popitem()
-            self.taken[source] += size
-            self.post(source, news_letter({"taken": self.taken[source]}))
+    def flush_acknowledgements(self) -> None:
+        while self._unacknowledged:
+            source, size = self._unacknowledged.popitem()
+            self.bytes_received[source] += size
+            self.post(source, control.encode(Acknowledgement(self.bytes_received[source])))
 
-    def backlog(self, dest: int | None = None) -> bool:
+    def has_backlog(self, dest: int | None = None) -> bool:
         return bool(self._sending) if dest is None else dest in self._sending

@@ -1,55 +1,56 @@
-"""Finds a deadlock in the members' statuses.
+"""Finds a deadlock in the processes' statuses.
 
 An edge from A to B says that A's wait can't end before B's does: by B's own counts, B had not yet
-done what A lacks. Start with every member whose threads all wait, and remove those with a wait
+done what A lacks. Start with every process whose threads all wait, and remove those with a wait
 that the rest don't block. Each of those left needs another of them to go on first, so none ever
 will. That holds however old the statuses are, so a slow rank is never taken for a deadlock.
 """
 
-from typing import Any
-
 from collectives.errors import name_ranks
-from collectives.progress.channels import Tally
+from collectives.progress.control import BlockedThread, Status, Traffic
+from collectives.progress.waits import WaitKind
 
-Status = dict[str, Any]
+NO_TRAFFIC = Traffic()
 
 
-def _blockers(address: int, wait: dict[str, Any], stuck: dict[int, Status]) -> list[int]:
-    if wait["kind"] == "meeting":
-        return [address]
+def _blockers(waiter: int, thread: BlockedThread, stuck: dict[int, Status]) -> list[int]:
+    """The stuck processes that must go on before this thread of `waiter` can."""
+    if thread.kind is WaitKind.LOCAL_RANKS:
+        return [waiter]
 
-    def blocks(other: int) -> bool:
-        mine = Tally(*stuck[address]["tallies"][other])
-        theirs = Tally(*stuck[other]["tallies"][address])
-        if wait["kind"] == "recv":
+    def blocks(peer: int) -> bool:
+        mine = stuck[waiter].traffic.get(peer, NO_TRAFFIC)
+        theirs = stuck[peer].traffic.get(waiter, NO_TRAFFIC)
+        if thread.kind is WaitKind.RECV:
             return theirs.sent <= mine.arrived
-        if wait["kind"] == "room":
-            return theirs.taken <= mine.acknowledged
-        return stuck[other]["entered"].get(wait["context"], 0) < wait["number"]
+        if thread.kind is WaitKind.SEND_BUFFER:
+            return theirs.bytes_received <= mine.bytes_acknowledged
+        return stuck[peer].entered.get(thread.context, 0) < thread.call_number
 
-    found = [other for other in wait["on"] if other in stuck and blocks(other)]
-    return [] if wait["kind"] == "room" and len(found) < len(wait["on"]) else found
+    found = [peer for peer in thread.peers if peer in stuck and blocks(peer)]
+    any_peer_will_do = thread.kind is WaitKind.SEND_BUFFER
+    return [] if any_peer_will_do and len(found) < len(thread.peers) else found
 
 
 def find_deadlock(own: int, statuses: dict[int, Status]) -> list[str]:
     """Who waits for whom in the deadlock that `own` is part of; nothing if there is none."""
-    stuck = {address: status for address, status in statuses.items() if status["waits"]}
+    stuck = {process: status for process, status in statuses.items() if status.blocked}
     while own in stuck:
         free = [
-            address
-            for address, status in stuck.items()
-            if not all(_blockers(address, wait, stuck) for wait in status["waits"])
+            process
+            for process, status in stuck.items()
+            if not all(_blockers(process, thread, stuck) for thread in status.blocked)
         ]
         if not free:
             break
-        for address in free:
-            del stuck[address]
+        for process in free:
+            del stuck[process]
     else:
         return []
     lines = []
-    for address in sorted(stuck):
-        for wait in stuck[address]["waits"]:
-            blockers = _blockers(address, wait, stuck)
-            ranks = wait["awaited"] or [r for other in blockers for r in wait["ranks"][str(other)]]
-            lines.append(f"{wait['text']} for {name_ranks(ranks)}")
+    for process in sorted(stuck):
+        for thread in stuck[process].blocked:
+            blockers = _blockers(process, thread, stuck)
+            ranks = thread.local_ranks or [r for peer in blockers for r in thread.peers[peer]]
+            lines.append(f"{thread.description} for {name_ranks(ranks)}")
     return lines

@@ -1,197 +1,198 @@
-"""A member's post office: it sorts letters into boxes, and is where every wait happens."""
+"""The progress engine: it moves a process's messages, and keeps them until they are received."""
 
 import itertools
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
 
-from collectives.errors import warn_in_passing
+from collectives.profile import Event
+from collectives.progress import control
 from collectives.progress.channels import PENDING_LIMIT, Channel, LocalChannel, RingChannel
-from collectives.progress.messages import NEWS, Box, Message, news_letter, read_news
-from collectives.progress.watchdog import Wait, Watchdog
-
-if TYPE_CHECKING:
-    from collectives.progress.group import ProcessGroup
+from collectives.progress.control import Acknowledgement, Control, Departure, Status, Timeline
+from collectives.progress.messages import Envelope, Message, MessageKind
+from collectives.progress.threads import ThreadCensus
+from collectives.source import warn_without_raising
+from collectives.workers import WorkerPool
 
 YIELD_SECONDS = 0.003
 LONGEST_SLEEP = 0.005
 
 
 class ProgressEngine:
-    def __init__(self, address: int, size: int, local: LocalChannel) -> None:
-        self.address, self.size = address, size
-        self.lock = threading.RLock()
-        self.bell = local.bell
-        self.local = local
-        self.links: list[Channel] = [local] * size  # by address
-        self.remote: list[Channel] = []  # polling MPI's also advances the user's own requests
-        self.ring_link: RingChannel | None = None
-        self.threadsafe = True  # whether a thread of ours may use the links
-        self.groups: dict[int, ProcessGroup] = {}  # by context
-        self.orphans: list[ProcessGroup] = []  # garbage-collected, to be closed at a safe moment
-        self.boxes: dict[Box, deque[tuple[int, Message]]] = {}
-        self.watchdog = Watchdog(self)
-        self.shut = False
-        self._allowance = PENDING_LIMIT  # bytes that can surely be sent without counting again
-        self._contexts = itertools.count(1)
-        self._courier: threading.Thread | None = None
+    """One process's end of all channels. Nothing moves unless someone calls `poll`: every wait
+    does, and so does a progress thread while large sends are still leaving."""
 
-    def connect(self, link: Channel, addresses: Iterable[int]) -> None:
-        self.remote.append(link)
-        for address in addresses:
-            if address != self.address:
-                self.links[address] = link
-        if isinstance(link, RingChannel):
-            self.ring_link = link
+    def __init__(self, local: LocalChannel, world_size: int) -> None:
+        self.world_rank, self.world_size = local.world_rank, world_size
+        self.lock = threading.RLock()
+        self.notifier = local.notifier
+        self.threads = ThreadCensus(local.notifier)
+        self.local = local
+        self.channels: list[Channel] = [local] * world_size  # by world rank
+        self.remote: list[Channel] = []  # polling MPI's also advances the user's own requests
+        self.ring_channel: RingChannel | None = None
+        self.threadsafe = True  # whether a thread of ours may use the channels
+        self.stopped = False
+        self.contexts: set[int] = set()  # of the open communicators
+        self.pending_closes: list[Callable[[], None]] = []  # of garbage-collected communicators
+        self.unreceived: dict[Envelope, deque[tuple[int, Message]]] = {}  # each with its sender
+        # What the other processes have said, by world rank.
+        self.statuses: dict[int, Status] = {}
+        self.departures: dict[tuple[int, int | None], Departure] = {}  # and by context
+        self.timelines: list[list[Event]] = []
+        self._allowance = PENDING_LIMIT  # bytes that can surely be sent without counting again
+        self._context_numbers = itertools.count(1)
+        self._progress_pool = WorkerPool("collectives-progress")
+        self._progress_thread_runs = False
+
+    def connect(self, channel: Channel, world_ranks: Iterable[int]) -> None:
+        """From now on, reach these processes through this channel."""
+        self.remote.append(channel)
+        for peer in world_ranks:
+            if peer != self.world_rank:
+                self.channels[peer] = channel
+        if isinstance(channel, RingChannel):
+            self.ring_channel = channel
+
+    def disconnect(self) -> None:
+        self.stopped = True
+        self.remote, self.ring_channel = [], None
+        self.channels = [self.local] * self.world_size
+        self._progress_pool.close()
 
     def new_context(self) -> int:
-        """A number for a new communicator that no other member can choose."""
-        return (next(self._contexts) * self.size + self.address) % (1 << 32)
+        """A number for a new communicator that no other process can choose."""
+        return (next(self._context_numbers) * self.world_size + self.world_rank) % (1 << 32)
 
-    def post(self, dest: int, letter: Message, begun: int = 0) -> None:
-        """Send a letter without waiting. The fast path may have put `begun` bytes in the ring."""
+    def post(self, dest: int, message: Message, begun: int = 0) -> None:
+        """Send a message without waiting. The fast path may have put `begun` bytes in the ring."""
         with self.lock:
-            link = self.links[dest]
-            if letter.kind != NEWS:
-                link.sent[dest] += 1
-                link.posted[dest] += letter.charge
-                self._allowance -= letter.charge
-            if begun and isinstance(link, RingChannel):
-                link.post(dest, letter, begun)
+            channel = self.channels[dest]
+            if message.kind != MessageKind.CONTROL:
+                channel.sent[dest] += 1
+                channel.bytes_sent[dest] += message.array.nbytes
+                self._allowance -= message.array.nbytes
+            if begun and isinstance(channel, RingChannel):
+                channel.post(dest, message, begun)
             else:
-                link.post(dest, letter)
-            if link.backlog() and self.threadsafe and not self._courier:
-                self._courier = threading.Thread(None, self._carry, "collectives-courier")
-                self._courier.daemon = True
-                self._courier.start()
+                channel.post(dest, message)
+            if channel.has_backlog() and self.threadsafe and not self._progress_thread_runs:
+                self._progress_pool.start([self._drain_backlog])
+                self._progress_thread_runs = True
 
-    def tell(self, news: dict[str, Any], addresses: Iterable[int] | None = None) -> None:
-        letter = news_letter(news)
-        for address in range(self.size) if addresses is None else addresses:
-            if address != self.address and not self.shut:
-                self.post(address, letter)
+    def announce(self, content: Control, world_ranks: Iterable[int] | None = None) -> None:
+        """Send a control message to these processes; by default, to all."""
+        message = control.encode(content)
+        for peer in range(self.world_size) if world_ranks is None else world_ranks:
+            if peer != self.world_rank and not self.stopped:
+                self.post(peer, message)
 
-    def _carry(self) -> None:
-        """Keep the backlog moving while the program computes."""
+    def _drain_backlog(self) -> None:
+        """The progress thread: it keeps large sends moving while the program computes."""
         idle_since = time.monotonic()
         while True:
             time.sleep(min(max((time.monotonic() - idle_since) / 8, 1e-4), LONGEST_SLEEP))
             with self.lock:
-                if self.shut or not self.backlog():
-                    self._courier = None
+                if self.stopped or not self.has_backlog():
+                    self._progress_thread_runs = False
                     return
                 if self.poll():
                     idle_since = time.monotonic()
 
-    def backlog(self) -> bool:
-        return any(link.backlog() for link in self.remote)
+    def has_backlog(self) -> bool:
+        return any(channel.has_backlog() for channel in self.remote)
 
-    def pending(self) -> dict[int, int]:
-        """The bytes that were sent and not yet received, by destination."""
-        tallies = ((address, link.tally(address)) for address, link in enumerate(self.links))
-        return {a: t.posted - t.acknowledged for a, t in tallies if t.posted > t.acknowledged}
+    def unreceived_bytes(self) -> dict[int, int]:
+        """What this process has sent and the others' programs have not received, by world rank."""
+        counts = ((peer, channel.traffic(peer)) for peer, channel in enumerate(self.channels))
+        sizes = ((peer, each.bytes_sent - each.bytes_acknowledged) for peer, each in counts)
+        return {peer: size for peer, size in sizes if size > 0}
 
-    def has_room(self) -> bool:
-        """Whether another send may start. The fast path gets half of what is left."""
+    def may_send(self) -> bool:
+        """Whether another send stays under the limit. The C fast path gets half of what is left."""
         with self.lock:
-            rings = self.ring_link.rings if self.ring_link else None
+            rings = self.ring_channel.rings if self.ring_channel else None
             if self._allowance <= 0 or (rings and rings.allowance <= 0):
-                self._allowance = PENDING_LIMIT - sum(self.pending().values())
+                self._allowance = PENDING_LIMIT - sum(self.unreceived_bytes().values())
                 if rings:
                     rings.allowance = self._allowance // 2
                     self._allowance -= rings.allowance
             return self._allowance > 0
 
     def poll(self) -> bool:
-        """Move letters in and out. Returns whether anything moved."""
+        """Move messages in and out. Returns whether anything moved."""
         moved = False
         with self.lock:
-            for link in () if self.shut else (self.local, *self.remote):
-                for source, letter in link.collect():
-                    self._sort(source, letter)
+            for channel in () if self.stopped else (self.local, *self.remote):
+                for source, message in channel.poll():
+                    self._deliver(source, message)
                     moved = True
-                moved, link.moved = moved or link.moved, False
-            while self.orphans:
-                self.orphans.pop().close()
-        if moved and self.watchdog.hands:
-            self.bell.ring()
+                moved, channel.progressed = moved or channel.progressed, False
+            while self.pending_closes:
+                self.pending_closes.pop()()
+        if moved and self.threads.workers:
+            self.notifier.notify()
         return moved
 
-    def _sort(self, source: int, letter: Message) -> None:
-        if letter.kind == NEWS:
-            self.watchdog.hear(source, read_news(letter))
+    def _deliver(self, source: int, message: Message) -> None:
+        if message.kind == MessageKind.CONTROL:
+            self._note(source, control.decode(message))
             return
-        self.links[source].arrived[source] += 1
-        self.boxes.setdefault(letter.box, deque()).append((source, letter))
-        if letter.box[2] not in self.groups:
-            self.discard(letter.box[2])
+        self.channels[source].arrived[source] += 1
+        self.unreceived.setdefault(message.envelope, deque()).append((source, message))
+        if message.envelope.context not in self.contexts:
+            self.discard(message.envelope.context)
 
-    def take(self, box: Box) -> Message:
+    def _note(self, source: int, content: Control) -> None:
+        match content:
+            case Status():
+                self.statuses[source] = content
+            case Departure():
+                self.statuses.pop(source, None)
+                if content.context is None or content.context in self.contexts:
+                    self.departures.setdefault((source, content.context), content)
+            case Acknowledgement():
+                self.channels[source].bytes_acknowledged[source] = content.bytes_received
+            case Timeline():
+                self.timelines.append(content.events)
+
+    def take(self, envelope: Envelope) -> Message:
+        """The oldest unreceived message with this envelope. There must be one."""
         with self.lock:
-            source, letter = self.boxes[box].popleft()
-            if not self.boxes[box]:
-                del self.boxes[box]
-            if not self.shut:
-                self.links[source].acknowledge(source, letter.charge)
-            return letter
+            source, message = self.unreceived[envelope].popleft()
+            if not self.unreceived[envelope]:
+                del self.unreceived[envelope]
+            if not self.stopped:
+                self.channels[source].acknowledge(source, message.array.nbytes)
+            return message
 
     def discard(self, context: int, quietly: bool = False) -> None:
-        """Drop a communicator's letters that were never received."""
-        for box in [box for box in self.boxes if box[2] == context]:
-            count = len(self.boxes[box])
+        """Drop a communicator's messages that were never received."""
+        for envelope in [each for each in self.unreceived if each.context == context]:
+            count = len(self.unreceived[envelope])
             for _ in range(count):
-                self.take(box)
+                self.take(envelope)
             if not quietly:
-                warn_in_passing(
-                    f"{count} message{'s' * (count > 1)} from rank {box[0]} to rank {box[1]} with "
-                    f"tag {box[3]} {'were' if count > 1 else 'was'} never received, and dropped. "
-                    "Give every send a recv."
+                warn_without_raising(
+                    f"{count} message{'s' * (count > 1)} from rank {envelope.source} to rank "
+                    f"{envelope.dest} with tag {envelope.tag} {'were' if count > 1 else 'was'} "
+                    "never received, and dropped. Give every send a recv."
                 )
 
-    def wait(self, wait: Wait) -> None:
-        """Return once `wait.over()`, or raise once it is clear that it never will be."""
-        idle_since = time.monotonic()
-        while True:
-            seen = self.bell.count
-            moved = self.poll()
-            if wait.over():
-                return
-            self.watchdog.check(wait)
-            if moved:
-                idle_since = time.monotonic()
-            self.pause(seen, time.monotonic() - idle_since, wait.polled)
+    def close_context(self, context: int, quietly: bool) -> None:
+        self.contexts.discard(context)
+        self.discard(context, quietly)
+        for key in [key for key in self.departures if key[1] == context]:
+            del self.departures[key]
 
     def pause(self, seen: int, idle: float, polled: bool) -> None:
-        """Leave the core to others. What is `polled` rings no bell when it is ready."""
+        """Leave the core to others, after `idle` seconds in which nothing moved. `seen` is the
+        notifier's count; what is `polled` notifies nobody when it is ready."""
         if not polled:
-            self.bell.wait(seen, LONGEST_SLEEP * (1 if self.remote else 4))
+            self.notifier.wait(seen, LONGEST_SLEEP * (1 if self.remote else 4))
         elif idle < YIELD_SECONDS:
             os.sched_yield()
         else:
-            self.bell.wait(seen, min(idle / 32, LONGEST_SLEEP))
-
-    def prepare_to_leave(self) -> None:
-        """Let async collectives finish."""
-        self.orphans.clear()  # that the member has left says more than that they were closed
-        gates = [group.gate for group in list(self.groups.values())]
-        self.wait(Wait("parked", lambda: not any(g.busy and g.open for g in gates), polled=True))
-
-    def close_groups(self, quietly: bool = False) -> None:
-        with self.lock:
-            self.poll()
-            self.shut = True
-            for context, group in list(self.groups.items()):
-                self.discard(context, quietly or group.failure is not None)
-                group.close()
-
-    def leave(self, how: str, **details: Any) -> None:
-        """Tell every member that this one will communicate no more, and `how` that came."""
-        with self.lock:
-            if (self.address, None) in self.watchdog.gone:
-                return
-            done = {context: group.completed() for context, group in self.groups.items()}
-            self.tell({"gone": None, "how": how, "done": done, **details})
-            self.watchdog.gone[self.address, None] = {"how": how, "done": {}, **details}
+            self.notifier.wait(seen, min(idle / 32, LONGEST_SLEEP))

@@ -1,183 +1,245 @@
-"""A group: the members behind one communicator, their transport, and whether it still works."""
+"""Process groups: who is behind a communicator, whether it still works, and how its calls wait."""
 
 import copy
 import sys
+import threading
+import time
 from collections.abc import Callable, Sequence
-from types import FrameType
-from typing import Any, Protocol
+from itertools import accumulate
 
-from collectives.errors import (
-    CollectiveError,
-    MismatchError,
-    PeerError,
-    name_ranks,
-    summarise,
-    user_frame,
-)
+from collectives.errors import CollectiveError, MismatchError, PeerError, name_ranks
+from collectives.progress.call_lock import CallLock, PythonCallLock
+from collectives.progress.channels import LocalChannel
+from collectives.progress.control import Cause, Departure
 from collectives.progress.engine import ProgressEngine
-from collectives.progress.watchdog import Wait
-from collectives.transports.base import CallLock, Transport
-from collectives.transports.threads import Table, ThreadsTransport
+from collectives.progress.waits import Wait, WaitKind
+from collectives.progress.watchdog import Watchdog
+from collectives.source import Origin, summarise, user_frame
 
-PUMP_EVERY = 64  # calls; news must not pile up at a rank that never has to wait
+POLL_EVERY = 64  # calls; control messages must not pile up at a rank that never has to wait
+NO_CAUSE = Cause()
 
 
-class Bootstrap(Protocol):
-    def connect(self, group: "ProcessGroup") -> None:
-        """Give the group its transport. Returns once every member has its group."""
+class Process:
+    """This process's part in a job: its progress engine, its watchdog and its open groups."""
+
+    def __init__(self, local: LocalChannel, world_size: int) -> None:
+        self.engine = ProgressEngine(local, world_size)
+        self.groups: dict[int, ProcessGroup] = {}  # by context
+        self.watchdog = Watchdog(self.engine, self._entered)
+
+    def _entered(self) -> dict[int, int]:
+        return {context: group.lock.calls for context, group in self.groups.items()}
+
+    def wait(self, wait: Wait, check: Callable[[Wait], None] | None = None) -> None:
+        """Poll until the wait is over. `check` is called on each turn, and may raise."""
+        engine, thread, idle_since = self.engine, threading.current_thread(), time.monotonic()
+        try:
+            while True:
+                seen = engine.notifier.count
+                if engine.poll():
+                    idle_since = time.monotonic()
+                if wait.is_over():
+                    return
+                engine.threads.waits[thread] = wait
+                if check:
+                    check(wait)
+                engine.pause(seen, time.monotonic() - idle_since, wait.polled)
+        finally:
+            engine.threads.waits.pop(thread, None)
+
+    def wait_for_own_threads(self, is_over: Callable[[], object], polled: bool = False) -> None:
+        """It needs no deadline: theirs have one."""
+        self.wait(Wait(WaitKind.OWN_THREADS, is_over, polled=polled))
+
+    def finish_async_calls(self) -> None:
+        # That the process has left will say more than that these were closed.
+        self.engine.pending_closes.clear()
+        locks = [group.lock for group in list(self.groups.values())]
+        self.wait_for_own_threads(lambda: not any(x.locked and x.open for x in locks), polled=True)
+
+    def leave(self, how: str, cause: Cause = NO_CAUSE, priority: list[int] | None = None) -> None:
+        """Tell every process that this one will communicate no more. See `Departure`."""
+        engine = self.engine
+        with engine.lock:
+            if (engine.world_rank, None) in engine.departures:
+                return
+            completed = {context: group.completed() for context, group in self.groups.items()}
+            departure = Departure(None, how, completed, cause, priority=priority)
+            engine.announce(departure)
+            engine.departures[engine.world_rank, None] = departure._replace(completed={})
+
+    def close_groups(self, quietly: bool = False) -> None:
+        """With `quietly`, messages that were never received give no warning."""
+        with self.engine.lock:
+            self.engine.poll()
+            self.engine.stopped = True
+            for context, group in list(self.groups.items()):
+                self.engine.discard(context, quietly or group.failure is not None)
+                group.close()
 
 
 class ProcessGroup:
-    """Making one is a collective of its members, which are given by their offices' addresses."""
+    """The processes behind one communicator, as this one sees them.
 
-    transport: Transport
+    A process's position in `world_ranks` is its *process index*. Each holds one rank of the
+    communicator, or for a device with several components one for each of those.
+    """
 
     def __init__(
-        self,
-        engine: ProgressEngine,
-        fabric: Bootstrap | None,
-        context: int,
-        addresses: Sequence[int],
-        timeout: float,
+        self, process: Process, context: int, world_ranks: Sequence[int], timeout: float
     ) -> None:
-        self.engine, self.fabric, self.context = engine, fabric, context
-        self.addresses = list(addresses)
-        self.rank, self.size = self.addresses.index(engine.address), len(addresses)
+        self.process, self.engine, self.context = process, process.engine, context
+        self.world_ranks = list(world_ranks)
+        self.process_index = self.world_ranks.index(self.engine.world_rank)
+        self.process_count = len(world_ranks)
+        self.number_ranks([1] * self.process_count)
         self.timeout = timeout
-        self.crowded = False
-        self.gate: Any = CallLock()
+        self.lock: CallLock = PythonCallLock()
         self.failure: CollectiveError | None = None
-        self.on_end: list[Callable[[bool], None]] = []  # told whether it failed, or was closed
-        # The ranks of each member. A device has several, and numbers them through.
-        self.ranks = [range(member, member + 1) for member in range(self.size)]
-        self.doing = "a new communicator"  # the call in progress, unless it is a fast path
-        self.origin: FrameType | str | None = None
-        self._wait: Wait | None = None
-        engine.groups[context] = self
-        self.claim()
-        try:
-            self.gate.calls = 1
-            if self.size == 1 or fabric is None:
-                self.transport = ThreadsTransport(self, Table([engine.bell]))
-            else:
-                fabric.connect(self)
-        finally:
-            self.release()
+        self.on_failure: list[Callable[[], None]] = []
+        self.on_close: list[Callable[[], None]] = []
+        self.call_name = ""  # of the collective in progress, unless that is on a fast path
+        self.call_origin: Origin = None
+        self._ticking: Wait | None = None
+        process.groups[context] = self
+        self.engine.contexts.add(context)
 
-    def use_board(self, transport: Transport, board: Any) -> None:
-        board.claim()
-        board.calls = self.gate.calls
-        self.transport, self.gate = transport, board
-
-    def ranks_at(self, address: int) -> Sequence[int]:
-        return self.ranks[self.addresses.index(address)] if address in self.addresses else ()
-
-    def name(self, address: int) -> str:
-        ranks = self.ranks_at(address)
-        return name_ranks(ranks) if ranks else f"process {address}"
+    def number_ranks(self, counts: Sequence[int]) -> None:
+        """Give each process as many consecutive ranks as it has in `counts`."""
+        spans = [range(stop - count, stop) for count, stop in zip(counts, accumulate(counts))]
+        self.ranks_of = dict(zip(self.world_ranks, spans))  # by world rank
+        self.local_ranks, self.size = spans[self.process_index], spans[-1].stop
+        self.process_of = [index for index, span in enumerate(spans) for _ in span]  # by rank
 
     def require_usable(self) -> None:
-        if self.failure is None and not self.gate.open:
-            self.fail(KeyboardInterrupt())  # only a signal handler closes the gate unannounced
+        if self.failure is None and not self.lock.open:
+            self.fail(KeyboardInterrupt())  # a signal handler raised inside a C fast path
         if self.failure is not None:
             raise copy.copy(self.failure)
 
-    def claim(self) -> None:
+    def acquire(self) -> None:
         """Become the one thread that is in a collective of this group."""
         self.require_usable()
-        while not self.gate.claim():
-            self.engine.wait(Wait("parked", lambda: not self.gate.busy, polled=True))
+        while not self.lock.acquire():
+            self.process.wait_for_own_threads(lambda: not self.lock.locked, polled=True)
             self.require_usable()
 
     def release(self) -> None:
-        self.doing, self.origin = "", None
-        self.gate.release()
+        self.call_name, self.call_origin, self._ticking = "", None, None
+        self.lock.release()
+
+    def replace_lock(self, lock: CallLock) -> None:
+        """Hand over, in the middle of a call, to a transport's own lock."""
+        lock.acquire()
+        lock.calls, self.lock = self.lock.calls, lock
 
     def count_call(self) -> None:
-        self.gate.calls += 1
-        if self.gate.calls % PUMP_EVERY == 0:
+        self.lock.calls += 1
+        if self.lock.calls % POLL_EVERY == 0:
             self.engine.poll()
 
     def completed(self) -> int:
-        return self.gate.calls - (self.gate.busy or not self.gate.open)
+        lock = self.lock
+        return lock.calls - (lock.locked or lock.hashes_differed or not lock.open)
 
-    def _new_wait(self, over: Callable[[], object]) -> Wait:
-        wait = Wait("collective", over, self, self.ranks[self.rank], self.doing, self.addresses)
-        wait.number, wait.origin = self.gate.calls, self.origin
+    def new_wait(
+        self, kind: WaitKind, is_over: Callable[[], object], ranks: Sequence[int], what: str
+    ) -> Wait:
+        return Wait(kind, is_over, ranks, what, context=self.context, timeout=self.timeout)
+
+    def collective_wait(
+        self, is_over: Callable[[], object], absent: Callable[[], list[int]] | None = None
+    ) -> Wait:
+        """A wait inside the current collective. `absent` gives process indices; see `Wait`."""
+        wait = self.new_wait(WaitKind.COLLECTIVE, is_over, self.local_ranks, self.call_name)
+        wait.peers, wait.call_number, wait.origin = self.ranks_of, self.lock.calls, self.call_origin
+        if absent:
+            wait.absent = lambda: [self.world_ranks[index] for index in absent()]
         return wait
 
-    def wait(self, over: Callable[[], object]) -> None:
-        """Wait, inside a collective, for something that rings this member's bell."""
-        self.engine.wait(self._new_wait(over))
+    def wait(self, wait: Wait) -> None:
+        """Return once the wait is over; or fail the group and raise, once it never will be."""
+        self.process.wait(wait, self._check)
 
-    def tick(self) -> None:
-        """Called now and then by a transport that does its own waiting."""
-        number = self.gate.calls
-        if self._wait is None or self._wait.number != number:
-            self._wait = self._new_wait(lambda: self.gate.calls != number or not self.gate.busy)
-            self._wait.what = self.doing or _fast_path_name()
+    def tick(self, absent: Callable[[], list[int]] | None = None) -> None:
+        """One turn of `wait`, for a transport that has a waiting loop of its own."""
+        number = self.lock.calls
+        if self._ticking is None or self._ticking.call_number != number:
+            self._ticking = self.collective_wait(
+                lambda: self.lock.calls != number or not self.lock.locked, absent
+            )
+            self._ticking.what = self.call_name or _called_by_user()
+        wait = self._ticking
         self.engine.poll()
-        self.engine.watchdog.check(self._wait)
+        self.engine.threads.waits[threading.current_thread()] = wait
+        self._check(wait)
 
-    def fail(self, error: BaseException, **details: Any) -> None:
-        """From now on calls raise at once, and members that wait for this one are released."""
+    def _check(self, wait: Wait) -> None:
+        with self.engine.lock:
+            if wait.is_over():
+                return
+            self.require_usable()
+            if verdict := self.process.watchdog.check(wait):
+                verdict.error.exit_status = verdict.cause.exit_status
+                self.fail(verdict.error, verdict.cause)
+                raise verdict.error
+
+    def fail(self, error: BaseException, cause: Cause = NO_CAUSE, rank: int | None = None) -> None:
+        """From now on calls raise at once, and processes that wait for this one are released.
+        `rank` is the one that raised, if not all the local ones did."""
         with self.engine.lock:
             if self.failure is not None:
                 return
+            who = name_ranks(self.local_ranks if rank is None else [rank])
             how = f"raised {summarise(error)}"
-            culprit = details.pop("culprit", None)
-            own = self.name(self.engine.address) if culprit is None else f"rank {culprit}"
-            details.setdefault("who", own)
             if isinstance(error, MismatchError) or not isinstance(error, CollectiveError):
-                error = PeerError(f"This call can't go on, because {own} {how}.")
-            self._end(copy.copy(error), how, details, None)
+                error = PeerError(f"This call can't go on, because {who} {how}.")
+            departure = Departure(self.context, how, {self.context: self.completed()}, cause, who)
+            self._end(copy.copy(error), departure, None)
+            for callback in self.on_failure:
+                callback()
 
-    def _end(
-        self, error: CollectiveError, how: str, details: dict[str, Any], hearers: list[int] | None
-    ) -> None:
-        done = {self.context: self.completed()}
-        self.failure, self.gate.open = error, False
-        self.engine.tell({"gone": self.context, "how": how, "done": done, **details}, hearers)
-        self.engine.bell.ring()
-        for callback in self.on_end:
-            callback(hearers is None)
+    def _end(self, error: CollectiveError, departure: Departure, to: list[int] | None) -> None:
+        self.failure, self.lock.open = error, False
+        self.engine.announce(departure, to)
+        self.engine.notifier.notify()
 
-    def revive(self) -> None:
-        """Start afresh after a failure. Only a group of one member can."""
+    def recover(self) -> None:
+        """Start afresh after a failure. Only a group of one process can."""
         with self.engine.lock:
             self.engine.poll()
             self.engine.discard(self.context, quietly=True)
-            self.failure, self.gate.open = None, True
+            self.failure, self.lock.open = None, True
 
     @property
     def closed(self) -> bool:
-        return self.engine.groups.get(self.context) is not self
+        return self.process.groups.get(self.context) is not self
 
     def close(self) -> None:
-        engine = self.engine
-        with engine.lock:
+        with self.engine.lock:
             if self.closed:
                 return
-            failed = self.failure is not None
-            closed = CollectiveError("This communicator, or its device, has been closed.")
-            if not failed:
-                self._end(closed, "has closed this communicator", {}, self.addresses)
-            engine.poll()
-            engine.groups.pop(self.context, None)
-            engine.discard(self.context, quietly=failed)
-            engine.watchdog.forget(self.context)
-            if not self.gate.busy:  # drop the shared memory now, not at a later collection
-                self.gate, self.transport, self._wait = CallLock(), _closed(self.transport), None
-                self.gate.open = False
+            if not (failed := self.failure is not None):
+                completed = {self.context: self.completed()}
+                departure = Departure(self.context, "has closed this communicator", completed)
+                error = CollectiveError("This communicator, or its device, has been closed.")
+                self._end(error, departure, self.world_ranks)
+            self.engine.poll()
+            self.process.groups.pop(self.context, None)
+            self.engine.close_context(self.context, quietly=failed)
+            for callback in self.on_close:
+                callback()
+            if not self.lock.locked:  # unmap the shared memory now, not at a later collection
+                self.lock, self._ticking = PythonCallLock(), None
+                self.lock.open = False
+                waits = self.engine.threads.waits
+                for thread, wait in waits.copy().items():
+                    if wait.context == self.context and wait.kind is WaitKind.COLLECTIVE:
+                        waits.pop(thread, None)
 
 
-def _closed(transport: Transport) -> Transport:
-    husk = Transport(transport.rank, transport.size)
-    husk.name = transport.name
-    return husk
-
-
-def _fast_path_name() -> str:
+def _called_by_user() -> str:
     """The name of the method that the user called: the fast paths spend no time recording it."""
     frame, user = sys._getframe(1), user_frame()
     while frame.f_back is not None and frame.f_back is not user:

@@ -1,248 +1,167 @@
 """Decides whether a wait can still end: it finds departed peers, deadlocks and deadlines.
 
-A member that has waited a moment announces a status: what each of its threads waits for, and how
-much it has sent, received and entered. A member that leaves or fails announces that. Both travel
-behind its letters, so whoever reads one has everything that was sent before it.
+A process that has waited a moment announces its `Status`, and one that leaves or fails announces a
+`Departure`. Every verdict comes from those, so a call that needn't wait pays nothing.
 """
 
-import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from typing import NamedTuple
 
+from collectives import procfs
 from collectives.errors import (
     CollectiveError,
     CollectiveTimeout,
     DeadlockError,
     PeerError,
     name_ranks,
-    user_line,
-    warn_in_passing,
 )
-from collectives.progress.deadlock import Status, find_deadlock
-from collectives.runtime import launchers
+from collectives.progress.control import BlockedThread, Cause, Departure, Status
+from collectives.progress.deadlock import find_deadlock
+from collectives.progress.engine import ProgressEngine
+from collectives.progress.waits import Wait, WaitKind
+from collectives.source import warn_without_raising
 
-if TYPE_CHECKING:
-    from collectives.progress.engine import ProgressEngine
-    from collectives.progress.group import ProcessGroup
-
-ANNOUNCE_AFTER = 0.25
-UNKNOWN_THREAD_GRACE = 2.5  # a daemon thread of the user's might be about to send
+ANNOUNCE_AFTER = 0.25  # seconds
+CHECK_EVERY = 0.02
 WARN_AFTER = 60.0
-OUR_THREADS = ("collectives-", "parallel-device-")
 
 
-@dataclass(slots=True)
-class Wait:
-    """One thread's wait. Its kind says who can end it:
+class Verdict(NamedTuple):
+    """A wait is hopeless: what to raise here, and what to tell the other processes."""
 
-    collective: every member of the group, by entering its call `number`
-    recv: the member in `on`, by sending; room: any member in `on`, by receiving
-    meeting: other local ranks; parked: other threads of this member, with no deadline
-    """
-
-    kind: str
-    over: Callable[[], object]
-    group: "ProcessGroup | None" = None
-    ranks: Sequence[int] = ()  # who waits
-    what: str = ""
-    on: Sequence[int] = ()  # addresses
-    awaited: Sequence[int] = ()  # the ranks, if the addresses don't tell
-    number: int = 0
-    polled: bool = False
-    patient: bool = False  # it has no deadline
-    origin: FrameType | str | None = None
-    began: float = field(default_factory=time.monotonic)
-    checked: float = 0.0
-    warned: bool = False
-
-    def describe(self) -> str:
-        self.origin = user_line(self.origin)
-        verb = "wait" if len(self.ranks) > 1 else "waits"
-        return f"{name_ranks(self.ranks)} {verb} in {self.what} at {self.origin}"
+    error: CollectiveError
+    cause: Cause
 
 
 class Watchdog:
-    def __init__(self, engine: "ProgressEngine") -> None:
-        self._office = engine
-        self.gone: dict[tuple[int, int | None], dict[str, Any]] = {}  # by address and context
-        self.pids: dict[int, int] = {}  # of the members on this host
-        self.timelines: list[Any] = []  # the other members' profiles
-        self.hands = 0  # threads of ours that are working for this member
-        self.home: threading.Thread | None = None  # its own thread, under run_threads
-        self.bystanders: set[threading.Thread] = set()  # threads that can't communicate for it
-        self._waits: dict[threading.Thread, Wait] = {}
-        self._statuses: dict[int, Status] = {}
-        self._announced: dict[int, Status] = {}  # the last one sent to each member
+    """Judges the waits of one process. `entered` counts its collectives, by context."""
 
-    def hire(self, count: int) -> None:
-        with self._office.lock:
-            self.hands += count
+    def __init__(self, engine: ProgressEngine, entered: Callable[[], dict[int, int]]) -> None:
+        self._engine, self._entered = engine, entered
+        self.pids: dict[int, int] = {}  # of the processes on this host, by world rank
+        self._announced: dict[int, Status] = {}  # the last one sent to each process
 
-    def hear(self, source: int, news: dict[str, Any]) -> None:
-        if "timeline" in news:
-            self.timelines.append(news["timeline"])
-            return
-        if "gone" not in news:
-            self._statuses[source] = news
-            return
-        self._statuses.pop(source, None)
-        if news["gone"] is None or news["gone"] in self._office.groups:
-            self.gone.setdefault((source, news["gone"]), news)
+    def check(self, wait: Wait) -> Verdict | None:
+        """None while there is hope. The waiting thread calls it, holding the engine's lock."""
+        if self._engine.departures and (verdict := self._check_departures(wait)):
+            return verdict
+        now = time.monotonic()
+        waited = now - wait.began
+        if waited < min(ANNOUNCE_AFTER, wait.timeout / 4) or now - wait.last_checked < CHECK_EVERY:
+            return None
+        wait.last_checked = now
+        wait.describe()
+        self._note_deaths(wait)
+        if (verdict := self._check_deadlock(wait, waited)) or not wait.has_deadline:
+            return verdict
+        if waited > wait.timeout:
+            return self._timed_out(wait, f"the deadline of {wait.timeout:g} s passed")
+        if waited > min(WARN_AFTER, wait.timeout / 2) and not wait.warned:
+            wait.warned = True
+            warn_without_raising(
+                f"{wait.describe()}, and {self._name_missing(wait)} still to come after "
+                f"{waited:.3g} s. The deadline is {wait.timeout:g} s."
+            )
+        return None
 
-    def forget(self, context: int) -> None:
-        for key in [key for key in self.gone if key[1] == context]:
-            del self.gone[key]
+    def _departure(self, peer: int, wait: Wait) -> Departure | None:
+        departures = self._engine.departures
+        return departures.get((peer, wait.context)) or departures.get((peer, None))
 
-    def check(self, wait: Wait) -> None:
-        """Raise, and fail the wait's group, if there is no more hope for it."""
-        now, group = time.monotonic(), wait.group
-        with self._office.lock:
-            self._waits[threading.current_thread()] = wait
-            if group is None or wait.over():
-                return
-            group.require_usable()
-            if self.gone:
-                self._check_departures(wait, group)
-            waited = now - wait.began
-            if waited < min(ANNOUNCE_AFTER, group.timeout / 4) or now - wait.checked < 0.02:
-                return
-            wait.checked = now
-            wait.describe()  # only this thread can find its own line
-            self._check_processes(wait, group)
-            self._check_deadlock(wait, group, waited)
-            if wait.patient:
-                return
-            if waited > group.timeout:
-                self._time_out(wait, group)
-            if waited > min(WARN_AFTER, group.timeout / 2) and not wait.warned:
-                wait.warned = True
-                warn_in_passing(
-                    f"{wait.describe()}, and {self._name_missing(wait, group)} still to come after "
-                    f"{waited:.3g} s. The deadline is {group.timeout:g} s."
-                )
+    def _check_departures(self, wait: Wait) -> Verdict | None:
+        gone = {peer: left for peer in wait.peers if (left := self._departure(peer, wait))}
+        if wait.kind is WaitKind.COLLECTIVE:  # one that finished this call first is no obstacle
+            gone = {
+                peer: left
+                for peer, left in gone.items()
+                if left.completed.get(wait.context, 0) < wait.call_number
+            }
+        if not gone or (wait.kind is WaitKind.SEND_BUFFER and len(gone) < len(wait.peers)):
+            return None
+        # A process that only passes on another's failure is not the cause.
+        peer, departure = min(gone.items(), key=lambda item: bool(item[1].cause.text))
+        cause, name = departure.cause, name_ranks(wait.peers[peer])
+        if cause.deadlock:
+            return Verdict(DeadlockError(cause.text), cause)
+        if cause.timed_out_in == wait.call_number and self._missing(wait):
+            return self._timed_out(wait, f"{name} gave up")
+        text = cause.text or f"{departure.who or name} {departure.how}"
+        error = PeerError(f"{wait.describe()}, but {text.rstrip('.')}. {cause.advice}".strip())
+        return Verdict(error, cause._replace(text=text, timed_out_in=None))
 
-    def _notice(self, address: int, group: "ProcessGroup") -> dict[str, Any] | None:
-        return self.gone.get((address, group.context)) or self.gone.get((address, None))
+    def _note_deaths(self, wait: Wait) -> None:
+        """A process that was killed announces nothing, but on this host the OS can tell."""
+        engine = self._engine
+        for peer in wait.peers:
+            pid = self.pids.get(peer)
+            if pid and (peer, None) not in engine.departures and not procfs.is_running(pid):
+                engine.poll()  # it may have announced a departure just before it ended
+                engine.departures.setdefault((peer, None), Departure(None, "has died", {}))
 
-    def _check_departures(self, wait: Wait, group: "ProcessGroup") -> None:
-        notices = {a: notice for a in wait.on if (notice := self._notice(a, group))}
-        if wait.kind == "collective":
-            context = str(group.context)
-            notices = {a: n for a, n in notices.items() if n["done"].get(context, 0) < wait.number}
-        if not notices or (wait.kind == "room" and len(notices) < len(wait.on)):
-            return
-        # A member that only passes on another's failure is not the cause.
-        address, notice = min(notices.items(), key=lambda item: "cause" in item[1])
-        shared = {key: notice[key] for key in ("deadlock", "late", "status") if key in notice}
-        if "deadlock" in notice:
-            self._fail(group, DeadlockError(notice["cause"]), cause=notice["cause"], **shared)
-        if notice.get("late") == wait.number and self._missing(wait, group):
-            self._time_out(wait, group, f"{group.name(address)} gave up")
-        cause = notice.get("cause") or f"{notice.get('who', group.name(address))} {notice['how']}"
-        advice = notice.get("advice", "")
-        text = f"{wait.describe()}, but {cause.rstrip('.')}. {advice}".strip()
-        shared.pop("late", None)
-        self._fail(group, PeerError(text), cause=cause, advice=advice, **shared)
+    def _has_entered(self, peer: int, wait: Wait) -> bool:
+        status, departure = self._engine.statuses.get(peer), self._departure(peer, wait)
+        if departure and departure.cause.timed_out_in == wait.call_number:
+            return True
+        return status is not None and status.entered.get(wait.context, 0) >= wait.call_number
 
-    def _check_processes(self, wait: Wait, group: "ProcessGroup") -> None:
-        for address in wait.on:
-            pid = self.pids.get(address)
-            if pid and (address, None) not in self.gone and not launchers.is_running(pid):
-                self._office.poll()  # its last words, if it had any
-                self.gone.setdefault((address, None), {"how": "has died", "done": {}})
+    def _missing(self, wait: Wait) -> list[int]:
+        """The ranks that have not done their part."""
+        if wait.kind is WaitKind.LOCAL_RANKS:
+            return sorted(wait.local_ranks)
+        peers = list(wait.absent() if wait.absent else wait.peers)
+        if wait.kind is WaitKind.COLLECTIVE and not wait.absent:
+            own = self._engine.world_rank
+            peers = [peer for peer in peers if peer != own and not self._has_entered(peer, wait)]
+        return [rank for peer in peers for rank in wait.peers[peer]]
 
-    def _missing(self, wait: Wait, group: "ProcessGroup") -> list[int]:
-        if wait.kind != "collective":
-            own = list(wait.awaited)
-            return own or [rank for address in wait.on for rank in group.ranks_at(address)]
-        members = group.transport.missing()
-        if members is None:
-            context = str(group.context)
-            members = [
-                member
-                for member, address in enumerate(group.addresses)
-                if member != group.rank
-                and self._statuses.get(address, {}).get("entered", {}).get(context, 0) < wait.number
-                and (self._notice(address, group) or {}).get("late") != wait.number
-            ]
-        return [rank for member in members for rank in group.ranks_at(group.addresses[member])]
-
-    def _name_missing(self, wait: Wait, group: "ProcessGroup") -> str:
-        ranks = self._missing(wait, group)
-        if not ranks:
+    def _name_missing(self, wait: Wait) -> str:
+        if not (ranks := self._missing(wait)):
             return "although every rank has entered the call, data is"
         return f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'}"
 
-    def _time_out(self, wait: Wait, group: "ProcessGroup", when: str = "") -> NoReturn:
-        when = when or f"the deadline of {group.timeout:g} s passed"
-        cause = f"{wait.describe()}, and {self._name_missing(wait, group)} still missing: {when}"
+    def _timed_out(self, wait: Wait, when: str) -> Verdict:
+        text = f"{wait.describe()}, and {self._name_missing(wait)} still missing: {when}"
         advice = "If that is only slow, raise `timeout` or PARALLEL_DEVICE_TIMEOUT."
-        late = {"late": wait.number} if wait.kind == "collective" else {}
-        error = CollectiveTimeout(f"{cause}. {advice}")
-        self._fail(group, error, cause=f"there was a timeout: {cause}", advice=advice, **late)
-
-    def _fail(self, group: "ProcessGroup", error: CollectiveError, **details: Any) -> NoReturn:
-        error.__dict__["exit_status"] = details.get("status")
-        group.fail(error, **details)
-        raise error
+        number = wait.call_number if wait.kind is WaitKind.COLLECTIVE else None
+        cause = Cause(f"there was a timeout: {text}", advice, timed_out_in=number)
+        return Verdict(CollectiveTimeout(f"{text}. {advice}"), cause)
 
     def _status(self, waited: float) -> Status:
-        engine = self._office
-        for link in engine.remote:
-            link.settle()
-        tallies = [list(link.tally(address)) for address, link in enumerate(engine.links)]
-        self._waits = {thread: wait for thread, wait in self._waits.items() if thread.is_alive()}
-        waits = {thread: wait for thread, wait in self._waits.items() if not wait.over()}
-        users = [
-            thread
-            for thread in threading.enumerate()
-            if thread.is_alive()
-            and thread not in self.bystanders
-            and (thread is self.home or not thread.name.startswith(OUR_THREADS))
-        ]
-        actors = [t for t in users if t is self.home or not t.daemon or t in self._waits]
-        stuck = (
-            len(waits) == len(actors) + self.hands
-            and (len(actors) == len(users) or waited > UNKNOWN_THREAD_GRACE)
-            and all(wait.checked or wait.group is None for wait in waits.values())
-        )
-        return {
-            "entered": {str(context): group.gate.calls for context, group in engine.groups.items()},
-            "tallies": tallies,
-            "waits": [
-                {
-                    "kind": wait.kind,
-                    "on": list(wait.on),
-                    "context": str(wait.group.context),
-                    "number": wait.number,
-                    "text": wait.describe(),
-                    "awaited": list(wait.awaited),
-                    "ranks": {str(a): list(wait.group.ranks_at(a)) for a in wait.on},
-                }
-                for wait in waits.values()
-                if stuck and wait.group is not None
-            ],
-        }
-
-    def _check_deadlock(self, wait: Wait, group: "ProcessGroup", waited: float) -> None:
-        engine, status = self._office, self._status(waited)
-        # A peer that isn't reading its post gets no pile of statuses: only the latest, later.
-        readers = [
-            address
-            for address, link in enumerate(engine.links)
-            if self._announced.get(address) != status and not link.backlog(address)
-        ]
-        engine.tell(status, readers)
-        self._announced.update(dict.fromkeys(readers, status))
-        lines = find_deadlock(engine.address, {**self._statuses, engine.address: status})
-        if lines and not wait.over():
-            cause = (
-                "ranks wait for each other, and none can go on:\n  "
-                + "\n  ".join(lines)
-                + "\nEvery recv needs a send with the same tag, and every rank must make the same "
-                "collectives in the same order."
+        engine = self._engine
+        for channel in engine.remote:
+            channel.flush_acknowledgements()
+        traffic = {peer: channel.traffic(peer) for peer, channel in enumerate(engine.channels)}
+        blocked = [
+            BlockedThread(
+                wait.kind,
+                wait.describe(),
+                {peer: list(ranks) for peer, ranks in wait.peers.items()},
+                sorted(wait.local_ranks),
+                wait.context,
+                wait.call_number,
             )
-            self._fail(group, DeadlockError(cause), cause=cause, deadlock=True)
+            for wait in engine.threads.blocked_waits(waited)
+        ]
+        return Status(self._entered(), {p: t for p, t in traffic.items() if any(t)}, blocked)
+
+    def _check_deadlock(self, wait: Wait, waited: float) -> Verdict | None:
+        engine, status = self._engine, self._status(waited)
+        # A peer that isn't polling gets no pile of statuses: only the latest, later.
+        readers = [
+            peer
+            for peer, channel in enumerate(engine.channels)
+            if self._announced.get(peer) != status and not channel.has_backlog(peer)
+        ]
+        engine.announce(status, readers)
+        self._announced.update(dict.fromkeys(readers, status))
+        lines = find_deadlock(engine.world_rank, {**engine.statuses, engine.world_rank: status})
+        if not lines or wait.is_over():
+            return None
+        text = (
+            "ranks wait for each other, and none can go on:\n  "
+            + "\n  ".join(lines)
+            + "\nEvery recv needs a send with the same tag, and every rank must make the same "
+            "collectives in the same order."
+        )
+        return Verdict(DeadlockError(text), Cause(text, deadlock=True))

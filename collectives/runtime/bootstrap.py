@@ -1,35 +1,63 @@
-"""Connects groups whose members are MPI processes, over shm where they share a host."""
+"""Bootstraps: they set up a process's channels, and choose the transport of each new group."""
 
 import os
 import time
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from collectives import settings
 from collectives.arrays import blas
-from collectives.errors import CollectiveTimeout, user_line, warn_in_passing
+from collectives.errors import CollectiveTimeout
 from collectives.progress.channels import LocalChannel, MpiChannel, RingChannel
-from collectives.progress.engine import ProgressEngine
+from collectives.progress.group import Process, ProcessGroup
+from collectives.source import user_line, warn_without_raising
 from collectives.transports import shm
+from collectives.transports.base import Transport
 from collectives.transports.hierarchical import HierarchicalTransport
 from collectives.transports.mpi import ABANDONED, MpiTransport, chunks
+from collectives.transports.threads import SharedRounds, ThreadsTransport
 
 if TYPE_CHECKING:
-    from collectives.progress.group import ProcessGroup
+    from mpi4py import MPI
 
 _warned = False
 
 
-def _fall_back(problem: str, speaker: bool) -> None:
+class ThreadBootstrap:
+    """For a process that is a thread of `run_threads`, or is alone in its job."""
+
+    def __init__(
+        self, process: Process, channels: dict[int, LocalChannel], rounds: dict[int, SharedRounds]
+    ) -> None:
+        self.process, self._channels = process, channels
+        self._rounds = rounds  # of the groups that are being made, by context
+
+    @classmethod
+    def for_job(cls, size: int) -> list["ThreadBootstrap"]:
+        channels: dict[int, LocalChannel] = {}
+        rounds: dict[int, SharedRounds] = {}
+        processes = [Process(LocalChannel(rank, channels), size) for rank in range(size)]
+        return [cls(process, channels, rounds) for process in processes]
+
+    def connect(self, group: ProcessGroup) -> Transport:
+        rounds = SharedRounds([self._channels[rank].notifier for rank in group.world_ranks])
+        transport = ThreadsTransport(group, self._rounds.setdefault(group.context, rounds))
+        transport.agree(0)
+        self._rounds.pop(group.context, None)
+        return transport
+
+
+def _warn_of_fallback(problem: Exception) -> None:
     global _warned
-    if problem and speaker and not _warned:
+    if not _warned:
         _warned = True
-        warn_in_passing(
+        warn_without_raising(
             f"Shared memory is not available ({problem}), so ranks on one host use the slower "
             "mpi transport. Give the job more memory, or set PARALLEL_DEVICE_TRANSPORT=mpi."
         )
 
 
-def _duplicate(comm: Any, timeout: float) -> Any:
+def _duplicate(comm: "MPI.Intracomm", timeout: float) -> "MPI.Intracomm":
     """A private duplicate. Until it exists, nothing can be learnt about the other ranks."""
     duplicate, request = comm.Idup()
     began, warned = time.monotonic(), False
@@ -44,95 +72,99 @@ def _duplicate(comm: Any, timeout: float) -> Any:
                 ABANDONED.append(request)
                 raise CollectiveTimeout(f"{text} Every rank must make that call.")
             if not warned:
-                warn_in_passing(text)
+                warn_without_raising(text)
                 warned = True
         time.sleep(min(waited / 32, 0.005))
     return duplicate
 
 
-class ProcessBootstrap:
-    """The office of this process among those of `comm`, and what their groups are built on."""
+class MpiBootstrap:
+    """For the processes of an MPI communicator. Those that share a host share memory too."""
 
-    def __init__(self, mpi: Any, comm: Any, timeout: float) -> None:
+    def __init__(self, mpi: ModuleType, comm: "MPI.Intracomm", timeout: float) -> None:
         self._mpi = mpi
-        self._data = _duplicate(comm, timeout)
+        self._for_collectives = _duplicate(comm, timeout)
         # Every rank is here now, so blocking calls can't wait long.
-        self._post = self._data.Dup()
-        self._tags = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) + 1
-        host = self._data.Split_type(mpi.COMM_TYPE_SHARED)
-        groups = host.Get_group(), self._data.Get_group()
-        self._host = groups[0].Translate_ranks([0], groups[1])[0]
-        for handle in (*groups, host):
-            handle.Free()
-        self._hosts: list[int] = []  # by address: the first address on its host
-        self._use_shm = self.crowded = False
-        self.engine = ProgressEngine(comm.rank, comm.size, LocalChannel(comm.rank, {}))
-        self.engine.threadsafe = mpi.Query_thread() == mpi.THREAD_MULTIPLE
-        self.engine.connect(MpiChannel(mpi, self._post, chunks), range(comm.size))
+        self._for_messages = self._for_collectives.Dup()
+        host = self._for_collectives.Split_type(mpi.COMM_TYPE_SHARED)
+        groups = host.Get_group(), self._for_collectives.Get_group()
+        self._host = groups[0].Translate_ranks([0], groups[1])[0]  # its lowest world rank
+        for group in groups:
+            group.Free()
+        host.Free()
+        self._hosts: list[int] = []  # by world rank
+        self._use_shm = self._oversubscribed = False
+        self.process = Process(LocalChannel(comm.rank, {}), comm.size)
+        self.process.engine.threadsafe = mpi.Query_thread() == mpi.THREAD_MULTIPLE
+        self.process.engine.connect(MpiChannel(mpi, self._for_messages, chunks), range(comm.size))
 
-    def _mpi_transport(self, group: "ProcessGroup", members: list[int]) -> MpiTransport:
-        return MpiTransport(group, self._mpi, self._data, group.context % self._tags, members)
+    def _over_mpi(self, group: ProcessGroup, processes: list[int]) -> MpiTransport:
+        return MpiTransport(
+            group, processes, self._mpi, self._for_collectives, self._oversubscribed
+        )
 
-    def _survey(self, everyone: MpiTransport) -> None:
-        """With the first group: learn who shares this host, and give them rings."""
-        engine = self.engine
+    def _survey(self, everyone: Transport) -> None:
+        """With the first group: learn who shares this host, and give them ring buffers."""
+        engine = self.process.engine
         wants_shm = shm.native is not None and settings.transport() != "mpi"
         namespace = os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns") else 0
-        facts = everyone.gather_json([self._host, wants_shm, blas.cores(), os.getpid(), namespace])
-        self._hosts, wishes, cores, pids, namespaces = map(list, zip(*facts))
-        neighbours = [a for a, host in enumerate(self._hosts) if host == self._host]
-        share = blas.fair_share(cores[engine.address], [cores[a] for a in neighbours])
+        facts = everyone.gather_json((self._host, wants_shm, blas.cores(), os.getpid(), namespace))
+        hosts, want_shm, cores, pids, namespaces = zip(*facts)
+        self._hosts = list(hosts)
+        neighbours = [rank for rank, host in enumerate(hosts) if host == self._host]
+        share = blas.fair_share(cores[engine.world_rank], [cores[rank] for rank in neighbours])
         blas.share_host(share)
-        self.crowded = share < 0.999
-        engine.watchdog.pids = {a: pids[a] for a in neighbours if namespaces[a] == namespace}
-        if not all(wishes):
+        self._oversubscribed = share < 0.999
+        self.process.watchdog.pids = {r: pids[r] for r in neighbours if namespaces[r] == namespace}
+        if not all(want_shm):
             return
         size = shm.native.sizes(len(neighbours))[1] if len(neighbours) > 1 else 0
-        memory, problem = shm.share_memory(everyone, neighbours, size)
-        _fall_back(problem, engine.address == 0)
-        self._use_shm = not problem
+        memory = shm.share_memory(everyone, neighbours, size)
+        self._use_shm = True
         if memory:
-            place = neighbours.index(engine.address)
-            link = RingChannel(
-                shm.native.Rings(memory, place, len(neighbours), self.crowded), neighbours
-            )
+            local_rank = neighbours.index(engine.world_rank)
+            rings = shm.native.Rings(memory, local_rank, len(neighbours), self._oversubscribed)
             with engine.lock:
-                engine.connect(link, neighbours)
+                engine.connect(RingChannel(rings, neighbours), neighbours)
 
-    def connect(self, group: "ProcessGroup") -> None:
-        group.transport = everyone = self._mpi_transport(group, list(range(group.size)))
-        if not self._hosts:
-            self._survey(everyone)
-        group.crowded = self.crowded
-        hosts = [self._hosts[address] for address in group.addresses]
+    def connect(self, group: ProcessGroup) -> Transport:
+        indices = list(range(group.process_count))
+        try:
+            if not self._hosts:
+                self._survey(self._over_mpi(group, indices))
+            if self._use_shm and (transport := self._over_shm(group, indices)):
+                return transport
+        except shm.SharedMemoryUnavailable as problem:
+            if group.process_index == 0:
+                _warn_of_fallback(problem)
+        transport = self._over_mpi(group, indices)
+        transport.agree(0)
+        return transport
+
+    def _over_shm(self, group: ProcessGroup, indices: list[int]) -> Transport | None:
+        """None if every process of the group has a host to itself."""
+        hosts = [self._hosts[rank] for rank in group.world_ranks]
         leaders = sorted({hosts.index(host) for host in hosts})
-        neighbours = [member for member, host in enumerate(hosts) if host == self._host]
-        if not self._use_shm or len(leaders) == group.size:
-            everyone.agree(0)
-            return
+        if len(leaders) == len(hosts):
+            return None
+        neighbours = [index for index in indices if hosts[index] == self._host]
         size = shm.native.sizes(len(neighbours))[0] if len(neighbours) > 1 else 0
-        memory, problem = shm.share_memory(everyone, neighbours, size)
-        _fall_back(problem, group.rank == 0)
-        if problem:
-            return
-        place = neighbours.index(group.rank)
-        host = memory and shm.ShmTransport(memory, place, len(neighbours), self.crowded, group.tick)
-        if host and len(leaders) == 1:
-            group.use_board(host, host.board)
-        else:
-            between = self._mpi_transport(group, leaders) if place == 0 else None
-            group.transport = HierarchicalTransport(everyone, host or None, between, neighbours)
+        everyone = self._over_mpi(group, indices)
+        memory = shm.share_memory(everyone, neighbours, size)
+        host = shm.ShmTransport(group, neighbours, memory, self._oversubscribed) if memory else None
+        if len(leaders) == 1:
+            return host
+        between = self._over_mpi(group, leaders) if group.process_index in leaders else None
+        return HierarchicalTransport(everyone, host, between, neighbours)
 
     def finished(self) -> bool:
-        """Whether every member has left and nothing is still on its way to one."""
-        engine = self.engine
-        everyone_left = all((a, None) in engine.watchdog.gone for a in range(engine.size))
-        return everyone_left and not engine.backlog()
+        """Whether every process has left and nothing is still on its way to one."""
+        engine = self.process.engine
+        all_left = all((rank, None) in engine.departures for rank in range(engine.world_size))
+        return all_left and not engine.has_backlog()
 
     def close(self) -> None:
-        with self.engine.lock:
-            self.engine.shut = True
-            self.engine.remote, self.engine.ring_link = [], None
-            self.engine.links = [self.engine.local] * self.engine.size
-            self._post.Free()
-            self._data.Free()
+        with self.process.engine.lock:
+            self.process.engine.disconnect()
+            self._for_messages.Free()
+            self._for_collectives.Free()

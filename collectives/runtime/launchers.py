@@ -8,11 +8,15 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import NamedTuple
 
-from collectives.errors import CollectiveTimeout, PeerError, name_ranks, user_line
+from collectives import procfs
+from collectives.errors import CollectiveTimeout, PeerError, name_ranks
+from collectives.source import user_line
+from collectives.workers import WorkerPool
 
 # family: (its name in messages, then the variables for rank, size, local rank and local size)
 FAMILIES = {
@@ -34,6 +38,8 @@ OWNER = "_PARALLEL_DEVICE_RANK_PID"
 
 
 class Launcher(NamedTuple):
+    """What the launcher has told this process through the environment."""
+
     family: str
     rank: int
     size: int
@@ -41,37 +47,14 @@ class Launcher(NamedTuple):
     local_size: int
 
 
-def _proc(pid: int, name: str) -> str:
-    try:
-        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
-    except OSError:
-        return ""
-
-
-def _status(pid: int) -> list[str]:
-    return _proc(pid, "stat").rpartition(")")[2].split()
-
-
-def is_running(pid: int) -> bool:
-    """Also true where there is no /proc to ask."""
-    return _status(pid)[:1] not in ([], ["Z"]) or not _status(os.getpid())
-
-
-def _ancestors() -> Iterator[int]:
-    pid = os.getppid()
-    while pid > 1 and (status := _status(pid)):
-        yield pid
-        pid = int(status[1])
-
-
 def _is_rank() -> bool:
     owner = os.environ.get(OWNER, str(os.getpid()))
     if owner == str(os.getpid()):
         return True
-    for pid in _ancestors():
+    for pid in procfs.ancestors():
         if str(pid) == owner:
             break
-        if _proc(pid, "comm").strip() in DAEMONS:
+        if procfs.program_name(pid) in DAEMONS:
             return True  # a rank has launched a job of its own
     return False
 
@@ -90,6 +73,12 @@ def detect() -> Launcher | None:
     return None
 
 
+def world_rank() -> int:
+    """The launcher's number for this process; 0 without one."""
+    launcher = detect()
+    return launcher.rank if launcher else 0
+
+
 def claim_rank() -> None:
     os.environ[OWNER] = str(os.getpid())
 
@@ -104,13 +93,13 @@ def abort_without_mpi(status: int) -> None:
                 time.sleep(1)
 
 
-def running_mpi() -> Any:
+def running_mpi() -> ModuleType | None:
     """mpi4py's MPI module if MPI has been started and not yet finalised, else None."""
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
 
 
-def load_mpi() -> Any:
+def load_mpi() -> ModuleType:
     """mpi4py's MPI module. If this is its first import, MPI is not started."""
     import mpi4py
 
@@ -131,30 +120,30 @@ def load_mpi() -> Any:
     return MPI
 
 
-def wrong_launcher(launchers: Launcher, mpi: Any) -> RuntimeError:
+def wrong_launcher(launcher: Launcher, mpi: ModuleType) -> RuntimeError:
     vendor, version = mpi.get_vendor()
-    remedy = f"`parallel-device run -n {launchers.size} script.py`, which picks the right launcher"
-    if launchers.family == "slurm":
+    remedy = f"`parallel-device run -n {launcher.size} script.py`, which picks the right launcher"
+    if launcher.family == "slurm":
         remedy = f"the `srun --mpi=...` that suits {vendor}, or {remedy}"
     return RuntimeError(
-        f"This job was started by {FAMILIES[launchers.family][0]}, but mpi4py uses the library "
-        f"{vendor} {'.'.join(map(str, version))}, so each of the {launchers.size} processes would "
+        f"This job was started by {FAMILIES[launcher.family][0]}, but mpi4py uses the library "
+        f"{vendor} {'.'.join(map(str, version))}, so each of the {launcher.size} processes would "
         f"think it is alone. Start it with {remedy}, or with {vendor}'s own mpiexec."
     )
 
 
 def _local_ranks_alive() -> set[int] | None:
     """The ranks that Hydra's proxy on this host still has as children, if /proc shows them."""
-    proxy = next((pid for pid in _ancestors() if _proc(pid, "comm").strip() == DAEMONS[0]), 0)
+    proxy = next((pid for pid in procfs.ancestors() if procfs.program_name(pid) == DAEMONS[0]), 0)
     ranks = set()
-    for child in _proc(proxy, f"task/{proxy}/children").split():
-        variables = _proc(int(child), "environ").split("\0")
+    for child in procfs.read(proxy, f"task/{proxy}/children").split():
+        variables = procfs.read(int(child), "environ").split("\0")
         ranks |= {int(text[9:]) for text in variables if text.startswith("PMI_RANK=")}
     return ranks or None
 
 
 def _watch_start(
-    launchers: Launcher,
+    launcher: Launcher,
     started: threading.Event,
     timeout: float,
     where: str,
@@ -162,47 +151,47 @@ def _watch_start(
 ) -> None:
     """MPI_Init has no deadline, and under Hydra it waits for ever for a rank that has exited."""
     began, suspicions = time.monotonic(), 0
-    waiting = f"rank {launchers.rank} waits at {where} for every rank to start MPI"
+    waiting = f"rank {launcher.rank} waits at {where} for every rank to start MPI"
     while not started.wait(0.5):
-        alive = _local_ranks_alive() if launchers.family == "hydra" else None
-        short = alive is not None and len(alive) < launchers.local_size
+        alive = _local_ranks_alive() if launcher.family == "hydra" else None
+        short = alive is not None and len(alive) < launcher.local_size
         suspicions = suspicions + 1 if short else 0
-        if alive and suspicions > (2 if launchers.rank == min(alive) else 4):
-            known = launchers.local_size == launchers.size
-            who = name_ranks(set(range(launchers.size)) - alive) if known else "a rank on this host"
+        if alive and suspicions > (2 if launcher.rank == min(alive) else 4):
+            known = launcher.local_size == launcher.size
+            who = name_ranks(set(range(launcher.size)) - alive) if known else "a rank on this host"
             give_up(PeerError(f"{waiting}, but {who} exited without doing so."))
         if time.monotonic() - began > timeout:
             give_up(CollectiveTimeout(f"{waiting}, and some haven't after {timeout:g} s."))
 
 
 def start_mpi(
-    launchers: Launcher, timeout: float, give_up: Callable[[Exception], None]
-) -> tuple[Any, bool]:
+    launcher: Launcher, timeout: float, give_up: Callable[[Exception], None]
+) -> tuple[ModuleType, bool]:
     """The MPI module, with MPI running, and whether it was started here."""
     mpi = load_mpi()
     ours = not mpi.Is_initialized()
-    if launchers.family != "slurm":
+    if launcher.family != "slurm":
         # Checked before MPI_Init, where a wrong pairing may abort without a word of why.
         open_mpi = mpi.get_vendor()[0] == "Open MPI"
         speaks_pmix = open_mpi or "--with-pmix" in mpi.Get_library_version()
-        if open_mpi if launchers.family == "hydra" else not speaks_pmix:
-            raise wrong_launcher(launchers, mpi)
+        if open_mpi if launcher.family == "hydra" else not speaks_pmix:
+            raise wrong_launcher(launcher, mpi)
     if ours:
         started = threading.Event()
-        arguments = (launchers, started, max(timeout, 60), user_line(), give_up)
-        watch = threading.Thread(None, _watch_start, "collectives-start", arguments, daemon=True)
-        watch.start()
+        arguments = (launcher, started, max(timeout, 60), user_line(), give_up)
+        pool = WorkerPool("collectives-start")
+        pool.start([partial(_watch_start, *arguments)])
         try:  # through ctypes, which unlike mpi4py releases the GIL for the watching thread
             provided = ctypes.c_int()
             library = ctypes.CDLL(mpi.__file__)
             library.MPI_Init_thread(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(provided))
         finally:
             started.set()
-            watch.join()
+            pool.close(wait=None)
         for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
             comm.Set_errhandler(mpi.ERRORS_RETURN)
     if mpi.Is_finalized():
         raise RuntimeError("MPI has been finalised. Call MPI.Finalize() last, or not at all.")
-    if mpi.COMM_WORLD.size != launchers.size:
-        raise wrong_launcher(launchers, mpi)
+    if mpi.COMM_WORLD.size != launcher.size:
+        raise wrong_launcher(launcher, mpi)
     return mpi, ours

@@ -7,21 +7,30 @@ import threading
 import time
 import traceback
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
 from collectives import profile
-from collectives.errors import CollectiveError, is_ours, summarise
-from collectives.progress.engine import ProgressEngine
+from collectives.errors import CollectiveError, distance_from_cause
+from collectives.progress.control import LEFT_EARLY, Timeline
+from collectives.progress.group import Process
 from collectives.runtime import launchers
-from collectives.runtime.bootstrap import ProcessBootstrap
-from collectives.runtime.threads import LEFT_EARLY, secondariness
+from collectives.runtime.bootstrap import MpiBootstrap
+from collectives.source import is_ours, summarise
+
+
+class Job(NamedTuple):
+    """What one call of `world` or `from_mpi` has joined. Alone, it has no bootstrap."""
+
+    process: Process
+    bootstrap: MpiBootstrap | None
+
 
 owns_mpi = False  # MPI was started by us, so it is ours to finalise
 forked = False
 
-_members: list[tuple[ProgressEngine, ProcessBootstrap | None]] = []
-_exit: dict[str, Any] = {"how": "has exited"}
-_finalize_key: Any = None
+_jobs: list[Job] = []
+_how_exited, _exit_status = "has exited", 0
+_finalize_key: int | None = None
 _previous_hook = sys.__excepthook__
 
 
@@ -38,59 +47,61 @@ def install_hooks() -> None:
 
 def note_exit(status: int, where: str) -> None:
     """For a wrapper that sees SystemExit, which no hook does: what to tell waiting ranks."""
-    _exit.update(how=f"has exited, with sys.exit({status}) at {where}", status=status)
+    global _how_exited, _exit_status
+    _how_exited, _exit_status = f"has exited, with sys.exit({status}) at {where}", status
 
 
-def enrol(engine: ProgressEngine, fabric: ProcessBootstrap | None) -> None:
+def register(process: Process, bootstrap: MpiBootstrap | None) -> None:
+    """Leave this job in good order when the program ends."""
     global _finalize_key
-    retire_unused()
-    _members.append((engine, fabric))
-    if fabric and _finalize_key is None:
+    free_unused()
+    _jobs.append(Job(process, bootstrap))
+    if bootstrap and _finalize_key is None and (mpi := launchers.running_mpi()):
         # MPI_Finalize deletes COMM_SELF's attributes first, while MPI still works.
-        mpi = launchers.running_mpi()
         _finalize_key = mpi.Comm.Create_keyval(delete_fn=_on_finalize)
         mpi.COMM_SELF.Set_attr(_finalize_key, True)
 
 
-def retire_unused() -> None:
-    """Leave the offices whose communicators are all closed, and free those that all have left."""
-    for engine, fabric in list(_members) if profile.timeline is None else ():
-        engine.poll()
-        if not engine.groups:
-            engine.leave("has closed this communicator")
-            if fabric is None or fabric.finished():
-                _members.remove((engine, fabric))
-                if fabric:
-                    fabric.close()
+def free_unused() -> None:
+    """Leave the jobs whose communicators are all closed, and free those that all have left."""
+    for job in list(_jobs) if profile.timeline is None else ():
+        job.process.engine.poll()
+        if not job.process.groups:
+            job.process.leave("has closed this communicator")
+            if job.bootstrap is None or job.bootstrap.finished():
+                _jobs.remove(job)
+                if job.bootstrap:
+                    job.bootstrap.close()
 
 
 def _on_finalize(*_: object) -> None:
-    if _members and not forked:
-        _leave({"how": "has called MPI.Finalize()"})
+    if _jobs and not forked:
+        _leave("has called MPI.Finalize()", 0)
 
 
-def _leave(notice: dict[str, Any]) -> None:
+def _leave(how: str, status: int) -> None:
     """Tell the others, then sleep until all have left: MPI_Finalize would keep a core busy, and
-    letters may still have to be delivered."""
-    members, _members[:] = list(_members), []
-    for engine, _ in members:
-        engine.prepare_to_leave()
-    widest = max((engine for engine, _ in members), key=lambda engine: engine.size, default=None)
+    messages may still have to be delivered."""
+    jobs, _jobs[:] = list(_jobs), []
+    engines = [job.process.engine for job in jobs]
+    for job in jobs:
+        job.process.finish_async_calls()
+    widest = max(engines, key=lambda engine: engine.world_size, default=None)
     if widest and profile.timeline is not None:
-        widest.tell({"timeline": profile.export()}, [0])
-    for engine, _ in members:
-        engine.leave(**notice, advice=LEFT_EARLY)
+        widest.announce(Timeline(profile.export()), [0])
+    for job in jobs:
+        job.process.leave(how, LEFT_EARLY._replace(exit_status=status))
     idle_since = time.monotonic()
-    while not all(fabric.finished() for _, fabric in members if fabric):
-        if sum(engine.poll() for engine, _ in members):
+    while not all(job.bootstrap.finished() for job in jobs if job.bootstrap):
+        if sum(engine.poll() for engine in engines):
             idle_since = time.monotonic()
         time.sleep(min((time.monotonic() - idle_since) / 16, 0.01))
-    for engine, fabric in members:
-        engine.close_groups()
-        if fabric:
-            fabric.close()
-    if widest is None or widest.address == 0:
-        profile.write(widest.watchdog.timelines if widest else [])
+    for job in jobs:
+        job.process.close_groups()
+        if job.bootstrap:
+            job.bootstrap.close()
+    if widest is None or widest.world_rank == 0:
+        profile.write(widest.timelines if widest else [])
     profile.stop()
 
 
@@ -99,10 +110,10 @@ def _at_exit() -> None:
         return
     error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
     if error and trace and trace.tb_frame.f_back is None and _job_size() > 1:
-        _end_job(error, "")  # the user's own excepthook took the place of ours, and has spoken
+        _end_job(error, "")  # the user's own excepthook replaced ours, and has printed it
     _flush()
     try:
-        _leave(_exit)
+        _leave(_how_exited, _exit_status)
     except KeyboardInterrupt:
         _abort(130)
     if mpi := launchers.running_mpi():
@@ -116,24 +127,24 @@ def _disown() -> None:
     """A forked child is no rank. It keeps what is its own, and must not touch what is shared."""
     global forked
     forked = True
-    for engine, fabric in _members:
-        engine.lock = threading.RLock()  # another thread may have held it
-        if fabric:
-            engine.shut = True
-            for group in engine.groups.values():
-                group.gate.open = False
+    for process, bootstrap in _jobs:
+        process.engine.lock = threading.RLock()  # another thread may have held it
+        if bootstrap:
+            process.engine.stopped = True
+            for group in process.groups.values():
+                group.lock.open = False
                 group.failure = CollectiveError(
                     "This is a forked child of a rank, and can't use the rank's communicator or "
                     "device. Return the value to the rank, and communicate there."
                 )
-    _members.clear()
+    _jobs.clear()
 
 
 def _job_size() -> int:
     if forked:
         return 1
     found, mpi = launchers.detect(), launchers.running_mpi()
-    return found.size if found else mpi.COMM_WORLD.size if mpi and _members else 1
+    return found.size if found else mpi.COMM_WORLD.size if mpi and _jobs else 1
 
 
 def _flush() -> None:
@@ -154,29 +165,28 @@ def _abort(status: int) -> NoReturn:
 
 
 def _wait_for_turn(error: BaseException, rank: int) -> None:
-    """Return if this rank is the one to speak. If another has the better cause, or the same kind
-    and a lower rank, that one ends the job meanwhile."""
-    order = secondariness(error)
-    offices = [engine for engine, fabric in _members if fabric]
-    if not offices:
+    """Return if this rank is the one to print its traceback. If another has the likelier cause,
+    or the same kind and a lower rank, that one ends the job meanwhile."""
+    priority = [distance_from_cause(error), rank]
+    processes = [job.process for job in _jobs if job.bootstrap]
+    if not processes:
         time.sleep(min(rank, 4) * 0.25)
-    for engine in offices:
-        engine.leave(f"raised {summarise(error)}", claim=[order, rank])
-    began = time.monotonic()
-    patience = 0.15 + 0.1 * order
-    while offices and time.monotonic() - began < patience:
+    for process in processes:
+        process.leave(f"raised {summarise(error)}", priority=priority)
+    began, seconds = time.monotonic(), 0.15 + 0.1 * priority[0]
+    while processes and time.monotonic() - began < seconds:
         time.sleep(0.01)
-        for engine in offices:
-            engine.poll()
-            claims = (notice.get("claim") for notice in engine.watchdog.gone.values())
-            if any(claim and claim < [order, rank] for claim in claims):
-                patience = 3
+        for process in processes:
+            process.engine.poll()
+            others = (departure.priority for departure in process.engine.departures.values())
+            if any(other and other < priority for other in others):
+                seconds = 3
 
 
 def _end_job(error: BaseException, report: str | None) -> NoReturn:
     """`report` is the traceback to print, or None to leave that to the user's earlier hook."""
-    found = launchers.detect()
-    rank = found.rank if found else launchers.running_mpi().COMM_WORLD.rank
+    found, mpi = launchers.detect(), launchers.running_mpi()
+    rank = mpi.COMM_WORLD.rank if mpi and not found else launchers.world_rank()
     interrupted = isinstance(error, KeyboardInterrupt)
     status = 130 if interrupted else getattr(error, "exit_status", None) or 1
     try:

@@ -1,35 +1,23 @@
 """`run_threads`: ranks that are threads of this process."""
 
-import contextvars
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from collectives import profile, settings
 from collectives.arrays import blas
 from collectives.communicator import Communicator
-from collectives.core.call import integer
-from collectives.errors import CollectiveError, MismatchError, PeerError, summarise
-from collectives.progress.channels import LocalChannel
-from collectives.progress.engine import ProgressEngine
-from collectives.progress.group import ProcessGroup
-from collectives.transports.threads import ThreadBootstrap
+from collectives.core.arguments import integer
+from collectives.core.executor import Executor
+from collectives.errors import first_cause
+from collectives.progress.control import LEFT_EARLY
+from collectives.runtime import launchers
+from collectives.runtime.bootstrap import ThreadBootstrap
+from collectives.source import summarise
+from collectives.workers import WorkerPool
 
 T = TypeVar("T")
-
-LEFT_EARLY = "Every rank must make the same calls; did it have fewer batches, or return early?"
-
-
-def secondariness(error: BaseException) -> int:
-    """How likely an error is only the echo of another rank's: 0 for a rank's own."""
-    if isinstance(error, PeerError):
-        return 3
-    return 1 if isinstance(error, MismatchError) else 2 * isinstance(error, CollectiveError)
-
-
-def first_cause(failures: Sequence[tuple[int, BaseException]]) -> tuple[int, BaseException]:
-    """Of (rank, error) in the order in which they were raised, the one to show."""
-    return min(failures, key=lambda failure: secondariness(failure[1]))
 
 
 def run_threads(n: int, fn: Callable[[Communicator], T], timeout: float | None = None) -> list[T]:
@@ -40,45 +28,43 @@ def run_threads(n: int, fn: Callable[[Communicator], T], timeout: float | None =
     if integer(n, "n") < 1:
         raise ValueError(f"n must be at least 1, not {n}.")
     settings.validate()
-    profile.start()
+    profile.start(launchers.world_rank())
     seconds = settings.timeout() if timeout is None else settings.seconds(timeout)
-    links: dict[int, LocalChannel] = {}
-    offices = [ProgressEngine(rank, n, LocalChannel(rank, links)) for rank in range(n)]
-    fabric, context = ThreadBootstrap([engine.bell for engine in offices]), offices[0].new_context()
-    results: list[Any] = [None] * n
+    bootstraps = ThreadBootstrap.for_job(n)
+    context, outsiders = bootstraps[0].process.engine.new_context(), set(threading.enumerate())
     failures: list[tuple[int, BaseException]] = []
 
-    def work(engine: ProgressEngine) -> None:
+    def work(rank: int) -> T:
+        process = bootstraps[rank].process
+        process.engine.threads.main = threading.current_thread()
+        process.engine.threads.outsiders = outsiders
         try:
-            comm = Communicator(ProcessGroup(engine, fabric, context, range(n), seconds))
-            results[engine.address] = fn(comm)
-            engine.prepare_to_leave()
-            engine.leave("has returned", advice=LEFT_EARLY)
+            result = fn(Communicator(Executor(bootstraps[rank], context, range(n), seconds)))
+            process.finish_async_calls()
+            process.leave("has returned", LEFT_EARLY)
         except BaseException as error:
-            failures.append((engine.address, error))
-            engine.leave(f"raised {summarise(error)}")
+            failures.append((rank, error))
+            process.leave(f"raised {summarise(error)}")
+            raise
+        return result
 
-    bystanders = set(threading.enumerate())
-    threads = []
-    for engine in offices:
-        run, name = contextvars.copy_context().run, f"collectives-rank-{engine.address}"
-        threads.append(threading.Thread(None, run, name, (work, engine), daemon=True))
-        engine.watchdog.home, engine.watchdog.bystanders = threads[-1], bystanders
+    pool = WorkerPool("collectives-rank")
     try:
         with blas.Sharing(n):
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                thread.join()
+            tasks = pool.start(partial(work, rank) for rank in range(n))
+            for task in tasks:
+                task.join()
     except BaseException as error:  # Ctrl-C: the ranks raise at their next call or wait
-        for engine in offices:
-            for group in list(engine.groups.values()):
+        pool.close()
+        for bootstrap in bootstraps:
+            for group in list(bootstrap.process.groups.values()):
                 group.fail(error)
         raise
-    for engine in offices:
-        engine.close_groups(quietly=bool(failures))
+    pool.close(wait=None)
+    for bootstrap in bootstraps:
+        bootstrap.process.close_groups(quietly=bool(failures))
     if failures:
         rank, cause = first_cause(failures)
         cause.add_note(f"Raised on rank {rank} of {n}.")
         raise cause
-    return results
+    return [task.result for task in tasks]

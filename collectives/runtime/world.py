@@ -2,15 +2,18 @@
 
 import os
 import threading
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from collectives import profile, settings
 from collectives.communicator import Communicator
-from collectives.progress.channels import LocalChannel
-from collectives.progress.engine import ProgressEngine
-from collectives.progress.group import ProcessGroup
+from collectives.core.executor import Executor
+from collectives.multi_rank import MultiRankCommunicator
 from collectives.runtime import launchers, shutdown
-from collectives.runtime.bootstrap import ProcessBootstrap
+from collectives.runtime.bootstrap import MpiBootstrap, ThreadBootstrap
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 _lock = threading.RLock()
 _world: Communicator | None = None
@@ -24,24 +27,27 @@ def _forget_world() -> None:
 os.register_at_fork(after_in_child=_forget_world)
 
 
-def lone_group() -> ProcessGroup:
-    engine = ProgressEngine(0, 1, LocalChannel(0, {}))
-    return ProcessGroup(engine, None, engine.new_context(), [0], settings.timeout())
+def _lone_executor() -> Executor:
+    (bootstrap,) = ThreadBootstrap.for_job(1)
+    return Executor(bootstrap, bootstrap.process.engine.new_context(), [0], settings.timeout())
+
+
+def lone_communicator() -> MultiRankCommunicator:
+    """One rank that belongs to no job."""
+    return MultiRankCommunicator(_lone_executor())
 
 
 def _alone() -> Communicator:
-    group = lone_group()
-    shutdown.enrol(group.engine, None)
-    return Communicator(group, shutdown.retire_unused)
+    executor = _lone_executor()
+    shutdown.register(executor.group.process, None)
+    return Communicator(executor, shutdown.free_unused)
 
 
-def _across(mpi: Any, comm: Any) -> Communicator:
+def _across(mpi: ModuleType, comm: "MPI.Intracomm") -> Communicator:
     timeout = settings.timeout()
-    fabric = ProcessBootstrap(mpi, comm, timeout)
-    shutdown.enrol(fabric.engine, fabric)
-    return Communicator(
-        ProcessGroup(fabric.engine, fabric, 0, range(comm.size), timeout), shutdown.retire_unused
-    )
+    bootstrap = MpiBootstrap(mpi, comm, timeout)
+    shutdown.register(bootstrap.process, bootstrap)
+    return Communicator(Executor(bootstrap, 0, range(comm.size), timeout), shutdown.free_unused)
 
 
 def world() -> Communicator:
@@ -50,10 +56,11 @@ def world() -> Communicator:
     with _lock:
         if _world is None or _world._group.closed:
             settings.validate()
-            profile.start()
-            found = launchers.detect()
-            if found and found.size > 1:
-                mpi, started = launchers.start_mpi(found, settings.timeout(), shutdown.give_up)
+            profile.start(launchers.world_rank())
+            launcher = launchers.detect()
+            mpi: ModuleType | None
+            if launcher and launcher.size > 1:
+                mpi, started = launchers.start_mpi(launcher, settings.timeout(), shutdown.give_up)
                 shutdown.owns_mpi |= started
             else:  # mpi4py may know of a launcher that we don't
                 mpi = None if shutdown.forked else launchers.running_mpi()
@@ -61,7 +68,7 @@ def world() -> Communicator:
         return _world
 
 
-def from_mpi(mpi_comm: Any) -> Communicator:
+def from_mpi(mpi_comm: "MPI.Intracomm") -> Communicator:
     """The ranks of an mpi4py communicator, on a private duplicate of it. Collective."""
     mpi = launchers.running_mpi()
     if mpi is None or not isinstance(mpi_comm, mpi.Intracomm) or not mpi_comm:
@@ -71,7 +78,7 @@ def from_mpi(mpi_comm: Any) -> Communicator:
             f"MPI.COMM_WORLD, while MPI is running; it got {mpi_comm!r}."
         )
     settings.validate()
-    profile.start()
-    if (found := launchers.detect()) and found.size != mpi.COMM_WORLD.size:
-        raise launchers.wrong_launcher(found, mpi)
+    profile.start(launchers.world_rank())
+    if (launcher := launchers.detect()) and launcher.size != mpi.COMM_WORLD.size:
+        raise launchers.wrong_launcher(launcher, mpi)
     return _across(mpi, mpi_comm) if mpi_comm.size > 1 else _alone()

@@ -1,42 +1,72 @@
 """The transport interface, and the algorithms that any transport gets from it."""
 
 import json
-from typing import Any
+from types import NotImplementedType
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from collectives.arrays import dtypes
+from collectives.progress.call_lock import CallLock
 
-Pieces = dict[int, np.ndarray]  # contiguous uint8 arrays, by peer
+T = TypeVar("T")
+Buffers = dict[int, np.ndarray]  # contiguous uint8 arrays, by the peer's rank in the transport
 
 WHOLE_BYTES = 32 << 10  # below this much from all peers together, a second step costs more
 STRETCH_BYTES = 2 << 20  # bounds the scratch memory of an all-reduce
 
 
+class FastPaths(Protocol):
+    """Whole collectives in one call, for a process that holds one rank.
+
+    Each takes the user's arguments unchecked, and returns the result, or NotImplemented to leave
+    the call to the executor. It holds no lock when it returns. Calls match only if their `salt`s
+    are equal.
+    """
+
+    def all_reduce(self, x: object, op: object, out: object, salt: int, /) -> np.ndarray: ...
+    def reduce_scatter(self, x: object, op: object, axis: object, out: object, /) -> np.ndarray: ...
+    def all_gather(self, x: object, axis: object, out: object, /) -> np.ndarray: ...
+    def all_to_all(self, x: object, split: object, join: object, out: object, /) -> np.ndarray: ...
+    def broadcast(self, x: object, root: object, out: object, /) -> np.ndarray: ...
+    def gather(self, x: object, root: object, axis: object, /) -> np.ndarray | None: ...
+    def scatter(self, x: object, root: object, axis: object, /) -> np.ndarray: ...
+    def barrier(self) -> None | NotImplementedType: ...
+
+
+class NoFastPaths:
+    """Leaves every call to the executor."""
+
+    def _decline(self, *arguments: object) -> NotImplementedType:
+        return NotImplemented
+
+    all_reduce = reduce_scatter = all_gather = all_to_all = _decline
+    broadcast = gather = scatter = barrier = _decline
+
+
 class Transport:
-    """Moves host bytes between the members of one group. Every member makes the same calls.
+    """Moves host bytes between some processes, which it numbers from 0 as its ranks. All of them
+    make the same calls in the same order, with the group's call lock held.
 
     A transport waits by calling its group's `tick` or `wait`, which raise when there is no hope.
     After that it is never used again.
     """
 
     name: str
+    fast_paths: FastPaths = NoFastPaths()
+    call_lock: CallLock | None = None  # the one that its fast paths take
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self.peers = [(rank + step) % size for step in range(1, size)]
 
     def agree(self, key: int) -> bool:
-        """Wait for every member, and return whether all passed the same 64-bit key."""
+        """Wait for every rank, and return whether all passed the same 64-bit key."""
         raise NotImplementedError
 
-    def exchange(self, sends: Pieces, receives: Pieces) -> None:
+    def exchange(self, sends: Buffers, receives: Buffers) -> None:
         """Send and fill the given arrays. Both ends know each length; empty ones may be absent."""
         raise NotImplementedError
-
-    def missing(self) -> list[int] | None:
-        """The members that the present wait is for, if the transport can see that."""
-        return None
 
     def all_reduce(self, x: np.ndarray, out: np.ndarray, op: str, key: int) -> bool:
         """Reduce in rank order, if all agree on the key; else write nothing and return False.
@@ -50,7 +80,7 @@ class Transport:
 
     def reduce_agreed(self, x: np.ndarray, out: np.ndarray, op: str) -> None:
         """A small array goes whole to everyone. A large one goes in stretches, each cut in one
-        slice per member: a member collects its slice from everyone, reduces it, and sends it
+        slice per rank: a rank collects its slice from everyone, reduces it, and sends it
         back."""
         if x.nbytes * len(self.peers) <= WHOLE_BYTES:
             rows = np.empty((self.size, x.size), x.dtype)
@@ -69,12 +99,12 @@ class Transport:
         for start in range(0, source.size, step * self.size):
             slices = [slice(start + i * step, start + (i + 1) * step) for i in range(self.size)]
             own, result = source[slices[self.rank]], target[slices[self.rank]]
-            arrivals = {peer: scratch[peer, : own.size] for peer in self.peers}
-            self.exchange({peer: source[slices[peer]] for peer in self.peers}, arrivals)
+            received = {peer: scratch[peer, : own.size] for peer in self.peers}
+            self.exchange({peer: source[slices[peer]] for peer in self.peers}, received)
             if self.rank > 1 and np.may_share_memory(own, result):
                 scratch[self.rank, : own.size] = own
                 own = scratch[self.rank, : own.size]
-            pieces = [arrivals.get(rank, own).view(x.dtype) for rank in range(self.size)]
+            pieces = [received.get(rank, own).view(x.dtype) for rank in range(self.size)]
             dtypes.fold(pieces, op, result.view(x.dtype))
             self.exchange(
                 dict.fromkeys(self.peers, result), {p: target[slices[p]] for p in self.peers}
@@ -87,8 +117,8 @@ class Transport:
             self._kept_scratch = np.empty(size, np.uint8)
         return self._kept_scratch[:size]
 
-    def gather_json(self, value: Any) -> list[Any]:
-        """Every member's value. Short ones take one step, with their length in front."""
+    def gather_json(self, value: T) -> list[T]:
+        """Every rank's value, with lists for tuples. Short ones take one step."""
         text = json.dumps(value).encode()
         if self.size == 1:
             return [json.loads(text)]
@@ -106,35 +136,3 @@ class Transport:
             self.exchange(dict.fromkeys(self.peers, own), rests)
             texts = [start + rests.get(rank, own).tobytes() for rank, start in enumerate(texts)]
         return [json.loads(text) for text in texts]
-
-
-class CallLock:
-    """Lets one thread at a time into a group's collectives, and counts them.
-
-    Under shm the C extension's board is the gate, and these methods are its fast paths. Here they
-    decline every call.
-    """
-
-    def __init__(self) -> None:
-        self._keys = [True]
-        self.open = True
-        self.calls = 0
-
-    @property
-    def busy(self) -> bool:
-        return not self._keys
-
-    def claim(self) -> bool:
-        try:
-            return self._keys.pop()
-        except IndexError:
-            return False
-
-    def release(self) -> None:
-        self._keys.append(True)
-
-    def _decline(self, *arguments: Any) -> Any:
-        return None
-
-    all_reduce = reduce_scatter = all_gather = all_to_all = _decline
-    broadcast = gather = scatter = barrier = _decline

@@ -1,13 +1,14 @@
-"""Members on several hosts: shm inside each, MPI between them."""
+"""Processes on several hosts: shm inside each, MPI between them."""
 
 import numpy as np
 
-from collectives.transports.base import Pieces, Transport
+from collectives.transports.base import Buffers, Transport
 
 
 class HierarchicalTransport(Transport):
-    """`everyone` spans the group, `host` this host's members if there are several, and `leaders`
-    the first member of each host if this is one. `neighbours` lists this host's members."""
+    """Built of three transports. `everyone` spans the group, `host` this host's processes if
+    there are several, and `leaders` the first process of each host if this is one of them.
+    `neighbours` lists this host's processes, by their ranks in `everyone`."""
 
     name = "shm+mpi"
 
@@ -20,12 +21,12 @@ class HierarchicalTransport(Transport):
     ) -> None:
         super().__init__(everyone.rank, everyone.size)
         self._everyone, self._host, self._leaders = everyone, host, leaders
-        self._local = {member: place for place, member in enumerate(neighbours)}
+        self._local = {rank: local for local, rank in enumerate(neighbours)}
 
     def agree(self, key: int) -> bool:
         return self._everyone.agree(key)
 
-    def exchange(self, sends: Pieces, receives: Pieces) -> None:
+    def exchange(self, sends: Buffers, receives: Buffers) -> None:
         local = self._local
         self._everyone.exchange(
             *({p: data for p, data in side.items() if p not in local} for side in (sends, receives))
@@ -39,7 +40,7 @@ class HierarchicalTransport(Transport):
             )
 
     def reduce_agreed(self, x: np.ndarray, out: np.ndarray, op: str) -> None:
-        """Reduce inside each host, then among the leaders, who hand the result to their hosts."""
+        """Reduce inside each host, then among the leaders, who pass the result on."""
         host, data = self._host, out.view(np.uint8)
         if host:
             host.all_reduce(x, out, op, 0)

@@ -1,4 +1,4 @@
-"""Members anywhere, through nonblocking MPI messages.
+"""Processes anywhere, through nonblocking MPI messages.
 
 MPI's own collectives are not used: they can't be given a deadline, and their reductions differ
 from NumPy's (NaN, integer overflow) and from each other's.
@@ -6,20 +6,22 @@ from NumPy's (NaN, integer overflow) and from each other's.
 
 import os
 import time
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from collectives.transports.base import Pieces, Transport
+from collectives.progress.group import ProcessGroup
+from collectives.transports.base import Buffers, Transport
 
 if TYPE_CHECKING:
-    from collectives.progress.group import ProcessGroup
+    from mpi4py import MPI
 
 CHUNK_BYTES = 1 << 30  # MPI counts are 32-bit in some libraries
 SPIN_SECONDS = 3e-4
 BUSY_SECONDS = 0.25  # once everyone is in the call, data moves only while MPI is being called
 
-ABANDONED: list[Any] = []  # requests of failed calls, whose buffers MPI may still use
+ABANDONED: list["MPI.Request"] = []  # requests of failed calls, whose buffers MPI may still use
 
 
 def chunks(data: np.ndarray) -> list[np.ndarray]:
@@ -29,28 +31,41 @@ def chunks(data: np.ndarray) -> list[np.ndarray]:
 
 
 class MpiTransport(Transport):
-    """Among `members` of the group. Groups share one MPI communicator, each under its own tag."""
+    """Among these processes of the group, given by index. All groups share one MPI communicator,
+    each under a tag of its own."""
 
     name = "mpi"
 
     def __init__(
-        self, group: "ProcessGroup", mpi: Any, comm: Any, tag: int, members: list[int]
+        self,
+        group: ProcessGroup,
+        processes: list[int],
+        mpi: ModuleType,
+        comm: "MPI.Intracomm",
+        oversubscribed: bool,
     ) -> None:
-        super().__init__(members.index(group.rank), len(members))
-        self._group, self._comm, self._tag = group, comm, tag
+        super().__init__(processes.index(group.process_index), len(processes))
+        self._group, self._comm, self._oversubscribed = group, comm, oversubscribed
+        self._tag = group.context % (mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) + 1)
         self._test = mpi.Request.Testall
-        self._addresses = [group.addresses[member] for member in members]
+        self._world_ranks = [group.world_ranks[index] for index in processes]
         self._mine, self._theirs = bytearray(9), bytearray(9)
         self._key_messages = [self._mine, mpi.BYTE], [self._theirs, mpi.BYTE]
         self._steps = [
-            (self._addresses[(self.rank + reach) % self.size], self._addresses[self.rank - reach])
+            (
+                self._world_ranks[(self.rank + reach) % self.size],
+                self._world_ranks[self.rank - reach],
+            )
             for reach in (1 << step for step in range((self.size - 1).bit_length()))
         ]
 
-    def _complete(self, receives: list[Any], sends: list[Any], grace: float) -> None:
+    def _complete(
+        self, receives: list["MPI.Request"], sends: list["MPI.Request"], grace: float
+    ) -> None:
+        """Wait for the requests: spin, then yield for `grace` seconds, then sleep ever longer."""
         requests, test, group = receives + sends, self._test, self._group
         try:
-            for _ in range(0 if group.crowded else 100):
+            for _ in range(0 if self._oversubscribed else 100):
                 if test(requests):
                     return
             began = ticked = time.monotonic()
@@ -62,16 +77,18 @@ class MpiTransport(Transport):
                 if now - began < grace:
                     os.sched_yield()
                 else:
-                    group.engine.pause(group.engine.bell.count, now - began - grace, polled=True)
+                    group.engine.pause(
+                        group.engine.notifier.count, now - began - grace, polled=True
+                    )
         except BaseException:
             for request in receives:
-                if request and not group.engine.shut:
+                if request and not group.engine.stopped:
                     request.Cancel()
             ABANDONED.extend(requests)
             raise
 
     def agree(self, key: int) -> bool:
-        """In step s a member tells the one 2**s ahead its key, and whether all that it has heard
+        """In step s a rank tells the one 2**s ahead its key, and whether all that it has heard
         of match it. After log2(size) steps everyone has heard of everyone."""
         comm, tag, mine = self._comm, self._tag, self._mine
         outgoing, incoming = self._key_messages
@@ -83,15 +100,15 @@ class MpiTransport(Transport):
                 mine[8] = 1
         return not mine[8]
 
-    def exchange(self, sends: Pieces, receives: Pieces) -> None:
-        comm, tag, addresses = self._comm, self._tag, self._addresses
+    def exchange(self, sends: Buffers, receives: Buffers) -> None:
+        comm, tag, world_ranks = self._comm, self._tag, self._world_ranks
         incoming = [
-            comm.Irecv(chunk, addresses[peer], tag)
+            comm.Irecv(chunk, world_ranks[peer], tag)
             for peer, data in receives.items()
             for chunk in chunks(data)
         ]
         outgoing = [
-            comm.Isend(chunk, addresses[peer], tag)
+            comm.Isend(chunk, world_ranks[peer], tag)
             for peer, data in sends.items()
             for chunk in chunks(data)
         ]

@@ -9,72 +9,82 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from collectives import settings
-from collectives.arrays import devices as places
 from collectives.arrays import dtypes
-from collectives.arrays.devices import Array, Gpu, assign
-from collectives.core.execution import Piece
-from collectives.core.plan import Plan
+from collectives.arrays.devices import BEFORE_HOST_WAITS, Gpu, GpuArray, assign
 from collectives.errors import PeerError
+from collectives.progress.control import Cause
 from collectives.progress.group import ProcessGroup
-from collectives.progress.watchdog import Wait
+from collectives.transports.backends import Piece, Transfer
+from collectives.transports.base import Transport
+
+if TYPE_CHECKING:
+    from cupy.cuda.nccl import NcclCommunicator
 
 TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64")
 
 
-def _binding() -> Any:
+class NcclUnavailable(Exception):
+    """These ranks can't use NCCL. The text says why."""
+
+
+def _binding() -> ModuleType:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # CuPy warns if the library is missing
         from cupy.cuda import nccl
-    return nccl if nccl.available else None
+    return nccl
 
 
-def connect(group: ProcessGroup, ranks: range, gpus: Sequence[int]) -> "NcclBackend | str":
-    """A mover for these local GPUs, or the reason why there can be none. Collective."""
-    nccl, runtime = _binding(), sys.modules["cupy"].cuda.runtime
-    wish = settings.transport()
-    identities = [f"{socket.gethostname()}/{runtime.deviceGetPCIBusId(gpu)}" for gpu in gpus]
-    unique = list(nccl.get_unique_id()) if nccl and group.rank == 0 and wish != "mpi" else None
-    everyone = group.transport.gather_json([bool(nccl), wish, identities, unique])
-    wishes = {member[1] for member in everyone}
-    identities = [identity for member in everyone for identity in member[2]]
-    if "mpi" in wishes:
-        return "PARALLEL_DEVICE_TRANSPORT is mpi"
-    if not all(member[0] for member in everyone):
-        return "NCCL is not installed (it comes with the cuda12 and cuda13 extras)"
-    if len(set(identities)) < len(identities) and "nccl" not in wishes:
-        return "ranks share a GPU"
-    return NcclBackend(nccl, group, ranks, len(identities), gpus, bytes(everyone[0][3]))
+def connect(group: ProcessGroup, transport: Transport, gpus: Sequence[int]) -> "NcclBackend":
+    """The backend for these local GPUs. Collective: all raise NcclUnavailable, or none does."""
+    nccl, runtime, choice = _binding(), sys.modules["cupy"].cuda.runtime, settings.transport()
+    own = [f"{socket.gethostname()}/{runtime.deviceGetPCIBusId(gpu)}" for gpu in gpus]
+    makes_id = nccl.available and group.process_index == 0 and choice != "mpi"
+    unique = list(nccl.get_unique_id()) if makes_id else []
+    available, choices, names, uniques = zip(
+        *transport.gather_json((bool(nccl.available), choice, own, unique))
+    )
+    if "mpi" in choices:
+        raise NcclUnavailable("PARALLEL_DEVICE_TRANSPORT is mpi")
+    if not all(available):
+        raise NcclUnavailable("NCCL is not installed (it comes with the cuda12 and cuda13 extras)")
+    if len({name for some in names for name in some}) < group.size and "nccl" not in choices:
+        raise NcclUnavailable("ranks share a GPU")
+    return NcclBackend(nccl, group, transport, gpus, bytes(uniques[0]))
 
 
 class NcclBackend:
+    """An NCCL communicator for each local rank, all driven by the calling thread."""
+
     def __init__(
         self,
-        nccl: Any,
+        nccl: ModuleType,
         group: ProcessGroup,
-        ranks: range,
-        size: int,
+        transport: Transport,
         gpus: Sequence[int],
         unique: bytes,
     ) -> None:
-        self._nccl, self._group, self._ranks, self._size = nccl, group, ranks, size
+        self._nccl, self._group, self._transport = nccl, group, transport
+        self._ranks, self._size = group.local_ranks, group.size
         self._gpus = [Gpu(index) for index in gpus]
         self._types = {np.dtype(name): getattr(nccl, f"NCCL_{name.upper()}") for name in TYPES}
         self._ops = {
             op: getattr(nccl, f"NCCL_{op.upper()}") for op in ("sum", "prod", "min", "max")
         }
-        self._comms: list[Any] = []
+        self._comms: list[NcclCommunicator] = []
         self._unfinished = 0  # the number of the last call queued since the host last waited
         with self._together():
-            for rank, gpu in zip(ranks, self._gpus):
+            for rank, gpu in zip(self._ranks, self._gpus):
                 with gpu.scope():
-                    self._comms.append(nccl.NcclCommunicator(size, unique, rank))
-        places.BEFORE_HOST_WAITS.append(self._drain)
-        group.on_end.append(self._end)
+                    self._comms.append(nccl.NcclCommunicator(self._size, unique, rank))
+        BEFORE_HOST_WAITS.append(self._drain)
+        group.on_failure.append(lambda: self._end(failed=True))
+        group.on_close.append(lambda: self._end(failed=False))
 
     @contextmanager
     def _together(self) -> Iterator[None]:
@@ -85,21 +95,25 @@ class NcclBackend:
         finally:
             self._nccl.groupEnd()
 
-    def _each(self, launch: Callable[[Any, Array, Array, int], None], *arrays: list[Array]) -> None:
-        self._unfinished = self._group.gate.calls
+    def _each(
+        self,
+        launch: Callable[["NcclCommunicator", GpuArray, GpuArray, int], None],
+        *arrays: list[GpuArray],
+    ) -> None:
+        self._unfinished = self._group.lock.calls
         with self._together():
             for comm, gpu, x, out in zip(self._comms, self._gpus, *arrays):
                 with gpu.scope():
                     launch(comm, x, out, gpu.stream().ptr)
 
-    def _map(self, function: Callable[..., Array], *arrays: list[Array]) -> list[Array]:
+    def _map(self, function: Callable[..., GpuArray], *arrays: list[GpuArray]) -> list[GpuArray]:
         results = []
         for gpu, *arguments in zip(self._gpus, *arrays):
             with gpu.scope():
                 results.append(function(*arguments))
         return results
 
-    def _reduce(self, xs: list[Array], outs: list[Array], op: str, dtype: np.dtype) -> None:
+    def _reduce(self, xs: list[GpuArray], outs: list[GpuArray], op: str, dtype: np.dtype) -> None:
         kind, code, count = self._types[dtype], self._ops[op], xs[0].nbytes // dtype.itemsize
         self._each(
             lambda comm, x, out, stream: comm.allReduce(
@@ -109,8 +123,10 @@ class NcclBackend:
             outs,
         )
 
-    def all_reduce(self, xs: list[Array], outs: list[Array], op: str, key: int | None) -> bool:
-        if key is not None and not self._group.transport.agree(key):
+    def all_reduce(
+        self, xs: list[GpuArray], outs: list[GpuArray], op: str, key: int | None
+    ) -> bool:
+        if key is not None and not self._transport.agree(key):
             return False
         dtype, xp = xs[0].dtype, self._gpus[0].xp
         # A communicator is tied to the GPUs of its first call; other arrays visit those.
@@ -144,7 +160,7 @@ class NcclBackend:
                 assign(out, total)
         return True
 
-    def _gather(self, xs: list[Array], outs: list[Array]) -> None:
+    def _gather(self, xs: list[GpuArray], outs: list[GpuArray]) -> None:
         self._each(
             lambda comm, x, out, stream: comm.allGather(
                 x.data.ptr, out.data.ptr, x.nbytes, self._nccl.NCCL_UINT8, stream
@@ -153,78 +169,75 @@ class NcclBackend:
             outs,
         )
 
-    def _contiguous(self, rank: int, array: Array) -> Array:
+    def _contiguous(self, rank: int, array: GpuArray) -> GpuArray:
         gpu = self._gpus[rank - self._ranks.start]
         with gpu.scope():
             array = gpu.put(array)
             return array if array.flags.c_contiguous else array.copy(order="C")
 
-    def _landing(self, rank: int, slot: Array) -> Array:
+    def _receive_buffer(self, rank: int, slot: GpuArray) -> GpuArray:
         gpu = self._gpus[rank - self._ranks.start]
         direct = gpu.holds(slot) and slot.flags.c_contiguous
         return slot if direct else gpu.empty(slot.shape, slot.dtype)
 
-    def move(self, plan: Plan, sends: list[Piece], receives: list[Piece]) -> None:
+    def move(self, transfer: Transfer) -> None:
         """Pieces travel as bytes: in NCCL's own collective where one fits, else pair by pair."""
+        sends, receives = transfer.sends, transfer.receives
         kept = {piece.source: piece.array for piece in sends if piece.source == piece.dest}
-        landings = [self._landing(dest, slot) for _, dest, slot in receives]
-        if plan.kind == "broadcast":
-            self._broadcast(plan.header.root, kept, landings)
-        elif self._is_even_gather(plan, receives, landings):
+        buffers = [self._receive_buffer(dest, slot) for _, dest, slot in receives]
+        if transfer.broadcast_root is not None:
+            self._broadcast(transfer.broadcast_root, kept, buffers)
+        elif transfer.even_all_gather and buffers[0].size:
+            self._make_adjacent(receives, buffers)
             xs = [self._contiguous(rank, kept[rank]) for rank in self._ranks]
-            self._gather(xs, landings[: len(self._ranks)])
+            self._gather(xs, buffers[: len(self._ranks)])
         else:
-            self._pairwise(sends, receives, landings, kept)
-        for (_, _, slot), landing in zip(receives, landings):
-            if landing is not slot:
-                assign(slot, landing)
+            self._pairwise(sends, receives, buffers, kept)
+        for (_, _, slot), buffer in zip(receives, buffers):
+            if buffer is not slot:
+                assign(slot, buffer)
 
-    def _is_even_gather(self, plan: Plan, receives: list[Piece], landings: list[Array]) -> bool:
-        """Decided from the plan alone, so that all ranks take the same way."""
-        header = plan.header
-        even = header.kind == "all_gather" and not header.axis and len(set(plan.shapes)) == 1
-        if not even or header.groups or not landings[0].size:
-            return False
-        for local, gpu in enumerate(self._gpus):  # NCCL fills one buffer, source after source
-            own = landings[local :: len(self._gpus)]
+    def _make_adjacent(self, receives: list[Piece], buffers: list[GpuArray]) -> None:
+        """NCCL's all-gather fills one buffer on each GPU, source after source."""
+        for local, gpu in enumerate(self._gpus):
+            own = buffers[local :: len(self._gpus)]
             if own[0] is not receives[local].array or not _adjacent(own):
                 whole = gpu.empty((self._size, *own[0].shape), own[0].dtype)
                 with gpu.scope():
-                    landings[local :: len(self._gpus)] = [whole[row] for row in range(self._size)]
-        return True
+                    buffers[local :: len(self._gpus)] = [whole[row] for row in range(self._size)]
 
-    def _broadcast(self, root: int, kept: dict[int, Array], landings: list[Array]) -> None:
+    def _broadcast(self, root: int, kept: dict[int, GpuArray], buffers: list[GpuArray]) -> None:
         xs = [
-            self._contiguous(rank, kept[rank]) if rank == root else landing
-            for rank, landing in zip(self._ranks, landings)
+            self._contiguous(rank, kept[rank]) if rank == root else buffer
+            for rank, buffer in zip(self._ranks, buffers)
         ]
-        if landings[0].size:
+        if buffers[0].size:
             self._each(
                 lambda comm, x, out, stream: comm.broadcast(
                     x.data.ptr, out.data.ptr, out.nbytes, self._nccl.NCCL_UINT8, root, stream
                 ),
                 xs,
-                landings,
+                buffers,
             )
 
     def _pairwise(
         self,
         sends: list[Piece],
         receives: list[Piece],
-        landings: list[Array],
-        kept: dict[int, Array],
+        buffers: list[GpuArray],
+        kept: dict[int, GpuArray],
     ) -> None:
         transfers = [
             ("send", source, dest, self._contiguous(source, array))
             for source, dest, array in sends
             if source != dest and array.size
         ]
-        for (source, dest, _), landing in zip(receives, landings):
+        for (source, dest, _), buffer in zip(receives, buffers):
             if source == dest:
-                assign(landing, kept[source])
-            elif landing.size:
-                transfers.append(("recv", dest, source, landing))
-        self._unfinished = self._group.gate.calls
+                assign(buffer, kept[source])
+            elif buffer.size:
+                transfers.append(("recv", dest, source, buffer))
+        self._unfinished = self._group.lock.calls
         with self._together():
             for method, rank, peer, array in transfers:
                 comm, gpu = (items[rank - self._ranks.start] for items in (self._comms, self._gpus))
@@ -247,23 +260,23 @@ class NcclBackend:
                     comm.check_async_error()
             except self._nccl.NcclError as error:
                 failure = PeerError(f"{wait.describe()}, but NCCL has failed: {error}.")
-                group.fail(failure, cause=f"NCCL has failed: {error}")
+                group.fail(failure, Cause(f"NCCL has failed: {error}"))
                 raise failure from None
             return bool(event.done)
 
-        what = "a read of GPU memory, behind a collective"
-        wait = Wait("collective", over, group, self._ranks, what, group.addresses, number=number)
-        wait.polled = True
-        group.engine.wait(wait)
+        wait = group.collective_wait(over)
+        wait.what, wait.call_number = "a read of GPU memory, behind a collective", number
+        wait.polled, wait.origin = True, None
+        group.wait(wait)
 
     def _end(self, failed: bool) -> None:
-        if self._drain in places.BEFORE_HOST_WAITS:
-            places.BEFORE_HOST_WAITS.remove(self._drain)
+        if self._drain in BEFORE_HOST_WAITS:
+            BEFORE_HOST_WAITS.remove(self._drain)
         while self._comms:
             comm = self._comms.pop()
             comm.abort() if failed else comm.destroy()
 
 
-def _adjacent(arrays: list[Array]) -> bool:
+def _adjacent(arrays: list[GpuArray]) -> bool:
     start, step = arrays[0].data.ptr, arrays[0].nbytes
     return all(array.data.ptr == start + i * step for i, array in enumerate(arrays))

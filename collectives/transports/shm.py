@@ -1,23 +1,26 @@
-"""Members on one host, on a board in shared memory. The algorithms are in native/board.c."""
+"""Processes on one host, through shared memory. The algorithms are in csrc/shm_algorithms.c."""
 
 import mmap
 import os
 import tempfile
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from collectives.errors import summarise
-from collectives.transports.base import Pieces, Transport
+from collectives.progress.group import ProcessGroup
+from collectives.source import summarise
+from collectives.transports.base import Buffers, Transport
 
 try:
     from collectives import _native as native
 except ImportError:  # installed without a C compiler
     native = None  # type: ignore[assignment]
 
-PULL_FROM = 3 << 19  # pieces this large are faster read straight from the peer's memory
+CROSS_MEMORY_FROM = 3 << 19  # pieces this large are faster read straight from the peer's memory
 TOKEN_BYTES = 16
+
+
+class SharedMemoryUnavailable(Exception):
+    """Some host of the group can't share memory. The text says why."""
 
 
 def create(size: int) -> tuple[int, str]:
@@ -56,10 +59,9 @@ def _attach(path: str, token: bytes, size: int) -> mmap.mmap:
         os.close(descriptor)
 
 
-def share_memory(over: Transport, neighbours: list[int], size: int) -> tuple[mmap.mmap | None, str]:
-    """Zeroed memory that `neighbours`, the members on this host, all map; it leaves no file.
-
-    Every member of `over` calls this. If any host fails, all get None and the reason.
+def share_memory(over: Transport, neighbours: list[int], size: int) -> mmap.mmap | None:
+    """Zeroed memory that `neighbours`, the ranks of `over` on this host, all map; None for a rank
+    that is alone there. It leaves no file. Collective: if any host fails, all raise.
     """
     created, offer, memory, problem = None, None, None, ""
     if neighbours[0] == over.rank and len(neighbours) > 1:
@@ -80,29 +82,37 @@ def share_memory(over: Transport, neighbours: list[int], size: int) -> tuple[mma
     finally:
         if created:
             remove(*created)
-    return (None, problem) if problem else (memory, "")
+    if problem:
+        raise SharedMemoryUnavailable(problem)
+    return memory
 
 
 class ShmTransport(Transport):
+    """Among `neighbours`, the indices of the group's processes on this host."""
+
     name = "shm"
 
     def __init__(
-        self, memory: mmap.mmap, rank: int, size: int, crowded: bool, tick: Callable[[], Any]
+        self, group: ProcessGroup, neighbours: list[int], memory: mmap.mmap, oversubscribed: bool
     ) -> None:
-        super().__init__(rank, size)
-        self.memory = memory
-        self.board = native.Board(memory, rank, size, crowded, tick)
-        self.board.pull_from = PULL_FROM
+        super().__init__(neighbours.index(group.process_index), len(neighbours))
+        self._group, self.memory = group, memory
+        self._spans_group = self.size == group.process_count
+        self.comm = native.ShmCommunicator(memory, self.rank, self.size, oversubscribed, self._tick)
+        self.comm.cross_memory_from = CROSS_MEMORY_FROM
+        self.fast_paths = self.call_lock = self.comm
+
+    def _tick(self) -> None:
+        self._group.tick(self.comm.absent if self._spans_group else None)
 
     def agree(self, key: int) -> bool:
-        return self.board.agree(key)
+        return self.comm.agree(key)
 
-    def exchange(self, sends: Pieces, receives: Pieces) -> None:
-        self.board.exchange(sends, receives)
-
-    def missing(self) -> list[int]:
-        return self.board.missing()
+    def exchange(self, sends: Buffers, receives: Buffers) -> None:
+        self.comm.exchange(sends, receives)
 
     def all_reduce(self, x: np.ndarray, out: np.ndarray, op: str, key: int) -> bool:
-        agreed = self.board.reduce(x, out, op, key)
-        return super().all_reduce(x, out, op, key) if agreed is None else agreed
+        agreed = self.comm.reduce(x, out, op, key)
+        if agreed is NotImplemented:  # there is no C kernel for this dtype and op
+            return super().all_reduce(x, out, op, key)
+        return agreed

@@ -1,90 +1,92 @@
-"""Members that are threads of one process, and read each other's arrays directly."""
+"""Processes that are threads of one program, and read each other's arrays directly."""
 
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
 import numpy as np
 
 from collectives.arrays import dtypes
 from collectives.progress.channels import Notifier
-from collectives.transports.base import WHOLE_BYTES, Pieces, Transport
+from collectives.progress.group import ProcessGroup
+from collectives.transports.base import WHOLE_BYTES, Buffers, Transport
 
-if TYPE_CHECKING:
-    from collectives.progress.group import ProcessGroup
+NO_DATA = np.empty(0)
 
 
-class Table:
-    """What the members share: how many rounds each has posted, and their last two postings."""
+class Posting(NamedTuple):
+    """What one rank shows the others in a round."""
 
-    def __init__(self, bells: list[Notifier]) -> None:
-        self.bells = bells
-        self.rounds = [0] * len(bells)
-        self.postings: list[list[Any]] = [[None] * len(bells), [None] * len(bells)]
+    key: int = 0
+    sends: Buffers = {}
+    x: np.ndarray = NO_DATA
+    out: np.ndarray = NO_DATA
+
+
+NOTHING = Posting()
+
+
+class SharedRounds:
+    """What the ranks share: how many rounds each has posted, and their last two postings."""
+
+    def __init__(self, notifiers: list[Notifier]) -> None:
+        self.notifiers = notifiers
+        self.counts = [0] * len(notifiers)
+        self.postings = [[NOTHING] * len(notifiers), [NOTHING] * len(notifiers)]
 
 
 class ThreadsTransport(Transport):
+    """The transport of `run_threads`, and of any group of one process."""
+
     name = "threads"
 
-    def __init__(self, group: "ProcessGroup", table: Table) -> None:
-        super().__init__(group.rank, group.size)
-        self._group, self._table = group, table
+    def __init__(self, group: ProcessGroup, rounds: SharedRounds) -> None:
+        super().__init__(group.process_index, group.process_count)
+        self._group, self._rounds = group, rounds
 
-    def _meet(self, posting: Any = None) -> list[Any]:
-        table = self._table
-        number = table.rounds[self.rank] + 1
-        table.postings[number % 2][self.rank] = posting
-        table.rounds[self.rank] = number
-        if min(table.rounds) >= number:
+    def _round(self, posting: Posting = NOTHING) -> list[Posting]:
+        """A barrier that returns every rank's posting."""
+        rounds, group = self._rounds, self._group
+        number = rounds.counts[self.rank] + 1
+        rounds.postings[number % 2][self.rank] = posting
+        rounds.counts[self.rank] = number
+        if min(rounds.counts) >= number:
             for peer in self.peers:
-                table.bells[peer].ring()
+                rounds.notifiers[peer].notify()
         else:
-            self._group.wait(lambda: min(table.rounds) >= number)
+            group.wait(group.collective_wait(lambda: min(rounds.counts) >= number, self._absent))
         # Everyone has read the previous posting, which may hold the user's arrays.
-        table.postings[(number - 1) % 2][self.rank] = None
-        return table.postings[number % 2]
+        rounds.postings[(number - 1) % 2][self.rank] = NOTHING
+        return rounds.postings[number % 2]
 
-    def missing(self) -> list[int]:
-        rounds = self._table.rounds
-        return [peer for peer in self.peers if rounds[peer] < rounds[self.rank]]
+    def _absent(self) -> list[int]:
+        counts = self._rounds.counts
+        return [peer for peer in self.peers if counts[peer] < counts[self.rank]]
 
     def agree(self, key: int) -> bool:
-        return all(theirs == key for theirs, *_ in self._meet((key,)))
+        return all(theirs.key == key for theirs in self._round(Posting(key)))
 
-    def exchange(self, sends: Pieces, receives: Pieces) -> None:
-        postings = self._meet(sends)
+    def exchange(self, sends: Buffers, receives: Buffers) -> None:
+        postings = self._round(Posting(sends=sends))
         for peer, target in receives.items():
             if target.size:
-                target[:] = postings[peer][self.rank]
-        self._meet()
+                target[:] = postings[peer].sends[self.rank]
+        self._round()
 
     def all_reduce(self, x: np.ndarray, out: np.ndarray, op: str, key: int) -> bool:
-        small = x.nbytes <= WHOLE_BYTES  # then a copy is cheaper than a second meeting
-        postings = self._meet((key, x.copy(), None) if small else (key, x, out))
-        if any(theirs != key for theirs, *_ in postings):
+        """Each rank reduces one slice of everyone's arrays, and writes it into all the results."""
+        small = x.nbytes <= WHOLE_BYTES  # then a copy is cheaper than a second round
+        postings = self._round(Posting(key, x=x.copy()) if small else Posting(key, x=x, out=out))
+        if any(theirs.key != key for theirs in postings):
             return False
         if small:
-            dtypes.fold([theirs for _, theirs, _ in postings], op, out)
+            dtypes.fold([theirs.x for theirs in postings], op, out)
             return True
         start, stop = (x.size * rank // self.size for rank in (self.rank, self.rank + 1))
         scratch = self._scratch(256 << 10).view(x.dtype)
         for begin in range(start, stop, scratch.size):
             part = slice(begin, min(begin + scratch.size, stop))
-            pieces = [theirs[part] for _, theirs, _ in postings]
+            pieces = [theirs.x[part] for theirs in postings]
             total = dtypes.fold(pieces, op, scratch[: pieces[0].size])
-            for _, _, result in postings:
-                result[part] = total
-        self._meet()
+            for theirs in postings:
+                theirs.out[part] = total
+        self._round()
         return True
-
-
-class ThreadBootstrap:
-    """Connects groups whose members are threads with these bells."""
-
-    def __init__(self, bells: list[Notifier]) -> None:
-        self._bells = bells
-        self._tables: dict[int, Table] = {}  # of the groups being made
-
-    def connect(self, group: "ProcessGroup") -> None:
-        table = Table([self._bells[address] for address in group.addresses])
-        group.transport = ThreadsTransport(group, self._tables.setdefault(group.context, table))
-        group.transport.agree(0)
-        self._tables.pop(group.context, None)

@@ -1,13 +1,13 @@
 """Each collective as a benchmark: our call, the raw library's, and NumPy's result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from collectives import Communicator
-from collectives.arrays import dtypes
-from collectives.arrays.devices import Device, to_host
+from collectives.backend import Device, GpuArray, dtypes, to_host
 
 PERIOD = 251  # of the test data: a prime, so that no misplaced chunk looks right
 
@@ -15,8 +15,8 @@ PERIOD = 251  # of the test data: a prime, so that no misplaced chunk looks righ
 class Shape(NamedTuple):
     """How many of the size's n chunks a rank sends and gets; `all` for n, and the bus factor."""
 
-    sent: Any
-    received: Any
+    sent: object
+    received: object
     factor: Callable[[int], float]
     reduces: bool = False
 
@@ -51,6 +51,8 @@ def _stretch(period: np.ndarray, start: int, count: int) -> np.ndarray:
 
 
 class Case:
+    """One row of the benchmark: a collective, and this rank's arrays for it."""
+
     def __init__(
         self, name: str, comm: Communicator, size: int, dtype: np.dtype, op: str, device: Device
     ) -> None:
@@ -64,7 +66,7 @@ class Case:
         result = dtypes.reduction_dtypes(dtype, op)[1] if shape.reduces else dtype
         self.out = device.put(np.zeros(received, result))
 
-    def ours(self) -> Callable[[], Any]:
+    def ours(self) -> Callable[[], object]:
         comm, x, out, op = self.comm, self.x, self.out, self.op
         right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
         # As MPI's does, the root's broadcast leaves the data where it is.
@@ -114,7 +116,7 @@ class Case:
         )
 
 
-def raw_mpi(case: Case, mpi: Any) -> Callable[[], Any] | None:
+def raw_mpi(case: Case, mpi: ModuleType) -> Callable[[], object] | None:
     """The same through mpi4py's buffer calls; None where MPI has no equal."""
     comm, x, out, name = mpi.COMM_WORLD, case.x, case.out, case.name
     right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
@@ -139,17 +141,18 @@ def raw_mpi(case: Case, mpi: Any) -> Callable[[], Any] | None:
     }[name]
 
 
-def raw_nccl(case: Case, nccl: Any, comm: Any) -> Callable[[], Any] | None:
+def raw_nccl(case: Case, nccl: ModuleType, comm: Any) -> Callable[[], object] | None:
     """The same through cupy.cuda.nccl; None where NCCL has no equal."""
     name, rank, size, count = case.name, case.comm.rank, case.comm.size, case.chunk
     kind = getattr(nccl, f"NCCL_{case.dtype.name.upper()}", None)
     op = getattr(nccl, f"NCCL_{'AVG' if case.op == 'mean' else case.op.upper()}")
     if kind is None or name == "barrier" or case.out.dtype != case.dtype:
         return None
-    x, out, step = case.x.data.ptr, case.out.data.ptr, count * case.dtype.itemsize
+    buffers: tuple[GpuArray, GpuArray] = case.x, case.out
+    x, out, step = buffers[0].data.ptr, buffers[1].data.ptr, count * case.dtype.itemsize
     stream, everyone = case.device.xp.cuda.get_current_stream().ptr, range(size)
 
-    def pairwise(dests: Any, sources: Any) -> None:
+    def pairwise(dests: Sequence[int], sources: Sequence[int]) -> None:
         nccl.groupStart()
         for index, peer in enumerate(dests):
             comm.send(x + index * step, count, kind, peer, stream)

@@ -11,20 +11,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import collectives
-from collectives.arrays import dtypes
-from collectives.arrays.devices import CPU, Device, gpu_count, open_gpu
-from collectives.runtime import launchers
+from collectives.backend import CPU, Device, dtypes, gpu_count, launchers, open_gpu
 from launch import mpiexec
 from launch.bench import report
 from launch.bench.cases import SHAPES, Case, raw_mpi, raw_nccl
 from launch.bench.timing import alternate, median_ratio
 from launch.cli import UsageError, positive
 from launch.output import run_job
+
+Peer = Callable[[Case], Callable[[], object] | None]
 
 DTYPES = (
     *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
@@ -138,10 +137,10 @@ def _refuse_early(options: argparse.Namespace, local_ranks: int) -> None:
             raise UsageError(str(error)) from None
 
 
-def _peer(options: argparse.Namespace, comm: collectives.Communicator, device: Device) -> Any:
+def _peer(options: argparse.Namespace, comm: collectives.Communicator, device: Device) -> Peer:
     """Gives the raw library's call for a case."""
     if not device.gpu:
-        return partial(raw_mpi, mpi=launchers.running_mpi())
+        return partial(raw_mpi, mpi=launchers.load_mpi())
     from cupy.cuda import nccl
 
     unique = comm.broadcast(np.array(list(nccl.get_unique_id()), np.uint8)).tobytes()
@@ -167,8 +166,8 @@ def _progress(total: int, shown: bool) -> Iterator[Callable[[str], None]]:
         yield show
 
 
-def _measure(options: argparse.Namespace, case: Case, peer: Any) -> report.Row:
-    comm, raw = case.comm, peer and peer(case)
+def _measure(options: argparse.Namespace, case: Case, peer: Peer | None) -> report.Row:
+    comm, raw = case.comm, peer(case) if peer else None
     calls = [case.ours(), *filter(None, [raw])]
     ours, *theirs = alternate(comm, calls, options.iters, options.warmup, case.device)
     seconds = statistics.median(ours)
@@ -211,7 +210,7 @@ def _bench(options: argparse.Namespace, comm: collectives.Communicator) -> int:
     terminal = os.environ.get("_PARALLEL_DEVICE_TERMINAL", str(int(own))) == "1"
     rows: list[report.Row] = []
     with device.scope(), _progress(len(work), terminal and comm.rank == 0) as show:
-        peer = options.compare and _peer(options, comm, device)
+        peer = _peer(options, comm, device) if options.compare else None
         for name, size, dtype, op in work:
             kind = (
                 dtypes.from_code(dtypes.BFLOAT16_CODE) if dtype == "bfloat16" else np.dtype(dtype)

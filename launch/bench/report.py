@@ -10,9 +10,10 @@ import re
 import statistics
 from collections import defaultdict
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from collectives.arrays import blas
+from collectives.backend import blas
 
 Row = dict[str, Any]
 
@@ -25,7 +26,7 @@ def size_text(size: float) -> str:
     return f"{size:.4g} {unit}"
 
 
-def machine(mpi: Any, gpu: str | None) -> dict[str, Any]:
+def machine(mpi: ModuleType | None, gpu: str | None) -> Row:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     vendor = mpi and mpi.get_vendor()
@@ -77,11 +78,11 @@ def footer(rows: list[Row], peer: str | None) -> str:
     return "\n".join(lines)
 
 
-def write_json(path: str, facts: dict[str, Any], rows: list[Row]) -> None:
+def write_json(path: str, facts: Row, rows: list[Row]) -> None:
     Path(path).write_text(json.dumps({"machine": facts, "results": rows}, indent=1) + "\n")
 
 
-def write_plot(path: str, facts: dict[str, Any], rows: list[Row], peer: str | None) -> None:
+def write_plot(path: str, facts: Row, rows: list[Row], peer: str | None) -> None:
     from matplotlib.figure import Figure
 
     series = defaultdict(list)

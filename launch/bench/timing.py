@@ -4,16 +4,17 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from itertools import repeat
-from typing import Any
 
 from collectives import Communicator
-from collectives.arrays.devices import CPU, Device
+from collectives.backend import CPU, Device
 
 ROUNDS = 7
 ROUND_SECONDS = 0.01
 
 
-def _round(comm: Communicator, call: Callable[[], Any], iterations: int, device: Device) -> float:
+def _round(
+    comm: Communicator, call: Callable[[], object], iterations: int, device: Device
+) -> float:
     """Seconds for one call: a barrier, all iterations back to back, and the mean over ranks."""
     device.synchronise()
     comm.barrier()
@@ -31,7 +32,7 @@ def _round(comm: Communicator, call: Callable[[], Any], iterations: int, device:
 
 def alternate(
     comm: Communicator,
-    calls: Sequence[Callable[[], Any]],
+    calls: Sequence[Callable[[], object]],
     iterations: int | None = None,
     warmup: int = 3,
     device: Device = CPU,

@@ -15,6 +15,8 @@ from launch.run import job_command, job_parser, split_arguments
 
 
 class Run(NamedTuple):
+    """What came of one run of the script."""
+
     logs: list[Log]
     status: int
     errors: str

@@ -11,25 +11,27 @@ from typing import IO, Any
 
 import numpy as np
 
-from collectives.arrays.devices import to_host
-from collectives.errors import is_ours, line_of, summarise
-from collectives.runtime import launchers
-from collectives.runtime.threads import secondariness
+from collectives.backend import distance_from_cause, is_ours, launchers, line_of, summarise, to_host
 from launch.rank import run_program
-from parallel_device.core.context import LAYERS, Args, Kwargs, Layer, Stack
+from parallel_device.core.arguments import substitute, tensors_in
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.context import LAYERS, Layer, Stack
 from parallel_device.core.dispatch import descend
-from parallel_device.core.ops import Op
-from parallel_device.core.tensor import ParallelTensor, substitute, tensors_in
+from parallel_device.core.op import Op
+from parallel_device.core.primitives import copied_in
+from parallel_device.core.state import Storage
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import Args, Json, Kwargs
 
 SAMPLES = 64
 # From each line, this many values are logged; after that, those whose number is a power of two.
 LOGGED = {"read": 4096, "replica": 32}
 
 
-def summary(value: Any) -> dict[str, Any]:
+def summary(value: object) -> Json:
     """Samples from all over a value, and two sums that any element moves."""
     array = np.asarray(to_host(value))
-    facts: dict[str, Any] = {"shape": list(array.shape)}
+    facts: Json = {"shape": list(array.shape)}
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
         return {**facts, "digest": hashlib.sha256(repr(array.tolist()).encode()).hexdigest()}
     if array.dtype.kind in "biu":
@@ -46,18 +48,20 @@ def summary(value: Any) -> dict[str, Any]:
 
 
 class Observer(Layer):
+    """Writes a line of JSON for each value that leaves the device, or counts as replicated."""
+
     def __init__(self, log: IO[str]) -> None:
         self._log = log
-        self._seen: Counter[Any] = Counter()
-        self._random: dict[int, Any] = {}  # tensors that depend on a device's own random stream
-        self._random_memories: set[Any] = set()
+        self._seen: Counter[tuple[str, ...]] = Counter()
+        self._random: dict[int, bool] = {}  # tensors that depend on a device's own random stream
+        self._random_storages: set[Storage | None] = set()
         self._has_own_streams = False
         self._single = False  # whether anything was computed in less than float64
 
     def _is_random(self, tensor: ParallelTensor) -> bool:
-        return id(tensor) in self._random or tensor._storage in self._random_memories
+        return id(tensor) in self._random or tensor._storage in self._random_storages
 
-    def _record(self, kind: str, what: str, value: Any, excuse: str = "") -> None:
+    def _record(self, kind: str, what: str, value: object, excuse: str = "") -> None:
         """`excuse` says why the value needn't equal the serial run's."""
         lines, frame = [], sys._getframe(1)
         while frame.f_back is not None:
@@ -70,8 +74,10 @@ class Observer(Layer):
             event = {"key": [*key, count], "excuse": excuse, "single": self._single}
             self._log.write(json.dumps({**event, **summary(value)}) + "\n")
 
-    def handle(self, below: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        operands: list[Any] = []
+    def handle(
+        self, below: Stack, device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwargs
+    ) -> Any:
+        operands: list[object] = []
         substitute((args, kwargs), operands.append)
         for host in () if op.collective else operands:
             if isinstance(host, np.ndarray | np.floating):
@@ -82,10 +88,10 @@ class Observer(Layer):
         own_stream = op.stateful and getattr(result if op.opaque else args[0], "varying", False)
         self._has_own_streams |= own_stream
         # What `device.run` and `pack` give arrives as this op; no layer saw how it was made.
-        unseen = op.name == "placed" and bool(inputs) and self._has_own_streams
+        unseen = op is copied_in and bool(inputs) and self._has_own_streams
         random = own_stream or unseen or any(map(self._is_random, inputs))
         if random:
-            self._random_memories.update(target._storage for target in targets)
+            self._random_storages.update(target._storage for target in targets)
         for tensor in outputs:
             self._single |= tensor.dtype.name in ("float32", "complex64", "float16", "bfloat16")
             if random:
@@ -95,7 +101,7 @@ class Observer(Layer):
                 self._record("replica", f"the result of {op.bare_name}", tensor._parts[0])
         return result
 
-    def read(self, tensor: ParallelTensor, how: str, value: Any) -> None:
+    def read(self, tensor: ParallelTensor, how: str, value: object) -> None:
         excuse = "it depends on device.rng, whose numbers depend on the devices"
         self._record("read", how, value, excuse * self._is_random(tensor))
 
@@ -118,7 +124,7 @@ def main(folder: str, program: str) -> None:
     try:
         run_program("", program)
     except Exception as error:
-        Path(folder, f"{secondariness(error)}-{rank}.error").write_text(summarise(error))
+        Path(folder, f"{distance_from_cause(error)}-{rank}.error").write_text(summarise(error))
         raise
 
 

@@ -14,6 +14,8 @@ Log = dict[Key, Event]
 
 
 class Difference(NamedTuple):
+    """A value that isn't what it should be, and what to tell the user."""
+
     key: Key
     text: str
 
@@ -60,6 +62,8 @@ def _grows_with_devices(serial: Event, parallel: Event, devices: int) -> bool:
 
 
 class Comparison:
+    """The log of the run on one device, against those of the ranks of the run on several."""
+
     def __init__(self, serial: Log, ranks: list[Log], devices: int) -> None:
         self._serial, self._ranks, self._devices = serial, ranks, devices
         self.compared: set[Key] = set()

@@ -7,22 +7,23 @@ shares of a replicated source are summed. A varying target seeds each device's o
 from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 
 from collectives import MismatchError
-from collectives.arrays.devices import on_gpu
-from collectives.errors import name_ranks, user_line
-from parallel_device.autodiff.primitives import full, marked, shapes_of
+from collectives.backend import Array, Device, name_ranks, on_gpu, user_line
+from parallel_device.autodiff.primitives import full, shapes_of
 from parallel_device.autodiff.rules.table import CONSTANT, Pullback, rule
-from parallel_device.autodiff.tape import Node, backward
+from parallel_device.autodiff.tape import Cotangents, Node, backward
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.context import Args, setting
+from parallel_device.core.context import setting
 from parallel_device.core.dispatch import apply
 from parallel_device.core.host_transfer import check_when_read
-from parallel_device.core.ops import primitive
-from parallel_device.core.tensor import ParallelTensor, PerDevice
+from parallel_device.core.op import primitive
+from parallel_device.core.primitives import marked
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import Part, Row
 from parallel_device.spmd.communication import ALL_REDUCE
 
 MOST_SAMPLED = 12  # tensors
@@ -30,12 +31,14 @@ PICKS = 4  # values from each
 
 REPLICATED_TARGET: ContextVar[bool] = ContextVar("a replicated target's pass", default=False)
 
-Target = tuple[ParallelTensor, Node | None, Any]  # and its cotangent; None for ones
+Target = tuple[
+    ParallelTensor, Node | None, ParallelTensor | None
+]  # and its cotangent; None for ones
 Source = tuple[ParallelTensor, Node | None]
 
 
 @primitive(no_alias=True, raw=True, varying=lambda *_: True)
-def sample(values: list[Any], dtype: np.dtype, rank: int, size: int, local: Any) -> Any:
+def sample(values: list[Part], dtype: np.dtype, rank: int, size: int, local: Device) -> Array:
     """A table with a few elements of each value in this device's row. Summed over the devices, it
     shows every device all the rows, so that all reach the same verdict."""
     if local.gpu:
@@ -46,7 +49,7 @@ def sample(values: list[Any], dtype: np.dtype, rank: int, size: int, local: Any)
                 picks = flat[:: max(flat.size // PICKS, 1)][:PICKS]
                 table[rank, column, : picks.size] = picks
             return table.reshape(size, -1)
-    row: list[Any] = []
+    row: list[float] = []
     for x in values:
         if (last := getattr(x, "size", 1) - 1) > 0:
             item = x.item
@@ -59,7 +62,7 @@ def sample(values: list[Any], dtype: np.dtype, rank: int, size: int, local: Any)
 
 
 @rule(sample, lists=True)
-def _sample_rule(*_: Any) -> list[Pullback | None]:
+def _sample_rule(*_: object) -> list[Pullback | None]:
     return [CONSTANT]
 
 
@@ -81,7 +84,7 @@ def _compare_rows(names: tuple[str, ...], precision: float, line: str, table: np
 
 
 @primitive(collective=True)
-def verify_sample(device: BaseParallelDevice, rows: Sequence[Args]) -> list[None]:
+def verify_sample(device: BaseParallelDevice, rows: Sequence[Row]) -> list[None]:
     table, names, precision = rows[0]
     if device.gpus and on_gpu(table):
         check_when_read(partial(_compare_rows, names, precision, user_line()), table)
@@ -96,12 +99,16 @@ def _precision(dtype: np.dtype) -> float:
 
 
 def _summed(
-    device: Any, targets: Sequence[Target], sources: Sequence[Source], shares: list[Any]
-) -> list[Any]:
+    device: BaseParallelDevice,
+    targets: Sequence[Target],
+    sources: Sequence[Source],
+    shares: Cotangents,
+) -> Cotangents:
     """Sum the replicated sources' shares, in one message that also carries the sample."""
     chosen = [i for i, (x, _) in enumerate(sources) if x.replicated and shares[i] is not None]
-    leaves, paths = [shares[i] for i in chosen], [f"source {i}" for i in chosen]
-    guarded = device.team.group.size > 1  # in one process, a host value is one object
+    leaves = [share for i in chosen if (share := shares[i]) is not None]
+    paths = [f"source {i}" for i in chosen]
+    guarded = device.comm.process_count > 1  # in one process, a host value is one object
     if guarded:
         named = [("the target", targets[0][0])]
         named += [(f"source {i}", x) for i, (x, _) in enumerate(sources) if x.replicated]
@@ -120,13 +127,13 @@ def _summed(
     return [summed[i] if i in summed else _own(g, True) for i, g in enumerate(shares)]
 
 
-def _own(g: Any, varying: bool) -> Any:
+def _own(g: ParallelTensor | None, varying: bool) -> ParallelTensor | None:
     return None if g is None else apply(marked, (g, varying))
 
 
-def gradients(targets: Sequence[Target], sources: Sequence[Source], last: bool) -> list[Any]:
+def gradients(targets: Sequence[Target], sources: Sequence[Source], last: bool) -> Cotangents:
     """Each source's gradient, None if it is unconnected. `last` lets the tape be freed."""
-    totals: list[Any] = [None] * len(sources)
+    totals: Cotangents = [None] * len(sources)
     kinds = [[t for t in targets if t[0].replicated is flag] for flag in (True, False)]
     for replicated, group in zip((True, False), kinds):
         if not group:

@@ -1,19 +1,23 @@
 """`Tape`, `grad`, `value_and_grad`, `vjp`, `jvp` and `stop_gradient`."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 from parallel_device.autodiff.across import gradients
 from parallel_device.autodiff.forward import Forward
-from parallel_device.autodiff.primitives import alias, marked, shapes_of, stopped, zeros_like
+from parallel_device.autodiff.primitives import shapes_of, stopped, zeros_like
 from parallel_device.autodiff.rules.table import GradientError
 from parallel_device.autodiff.tape import Node, Recorder
 from parallel_device.autodiff.tracker import is_real
 from parallel_device.core import pytree
-from parallel_device.core.context import LAYERS, Args, Kwargs, setting
+from parallel_device.core.arguments import find
+from parallel_device.core.context import LAYERS, setting
 from parallel_device.core.dispatch import apply
-from parallel_device.core.tensor import WEAK, ParallelTensor, VaryingError, find
+from parallel_device.core.errors import VaryingError
+from parallel_device.core.primitives import alias, marked
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import WEAK, Args, Function, Kwargs, PyTree
 from parallel_device.spmd.default_device import DefaultDevice
 
 
@@ -26,7 +30,7 @@ def _require_real(x: ParallelTensor, what: str) -> ParallelTensor:
     return x
 
 
-def _require_tensors(nest: Any, what: str) -> tuple[list[ParallelTensor], pytree.Structure]:
+def _require_tensors(nest: PyTree, what: str) -> tuple[list[ParallelTensor], pytree.Structure]:
     leaves, structure = pytree.flatten(nest)
     for leaf in leaves:
         if type(leaf) is not ParallelTensor:
@@ -55,7 +59,7 @@ class Tape:
     def __exit__(self, *_: object) -> None:
         LAYERS.set(tuple(layer for layer in LAYERS.get() if layer is not self._recorder))
 
-    def watch(self, x: Any) -> None:
+    def watch(self, x: PyTree) -> None:
         """Follow these tensors from now on."""
         for tensor in _require_tensors(x, "watch")[0]:
             _require_real(tensor, "A watched tensor")
@@ -69,7 +73,7 @@ class Tape:
             else self._recorder.node_of(tensor)
         )
 
-    def gradient(self, target: Any, sources: Any) -> Any:
+    def gradient(self, target: PyTree, sources: PyTree) -> PyTree:
         """The gradient of the sum of `target` by each of `sources`; None for an unconnected one.
 
         A replicated target gives the serial program's gradient; a varying one, each device's share.
@@ -84,7 +88,7 @@ class Tape:
         return structure.build(gradients(targets, nodes, last=False))
 
 
-def _source(default: DefaultDevice, value: Any) -> ParallelTensor:
+def _source(default: DefaultDevice, value: object) -> ParallelTensor:
     """A tensor of its own, so that the same one closed over or passed twice is told apart."""
     if type(value) is not ParallelTensor or default.plain:
         return _require_real(default.tensor(value), "An argument to differentiate by")
@@ -98,7 +102,7 @@ class _Recording:
 
     def __init__(
         self,
-        f: Callable[..., Any],
+        f: Function,
         args: Args,
         kwargs: Kwargs,
         chosen: Sequence[int],
@@ -121,7 +125,7 @@ class _Recording:
                 outputs = [default.tensor(y) for y in leaves]
                 self.targets = [(y, recorder.node_of(y, LAYERS.get()[:-1])) for y in outputs]
 
-    def pull(self, cotangents: Sequence[Any], last: bool) -> Any:
+    def pull(self, cotangents: Sequence[ParallelTensor | None], last: bool) -> PyTree:
         targets = [
             (y, node, g) for (y, node), g in zip(self.targets, cotangents) if is_real(y.dtype)
         ]
@@ -135,7 +139,7 @@ class _Recording:
         return self.default.results(self.inputs.build(filled))
 
 
-def _positions(argnums: Any, count: int) -> list[int]:
+def _positions(argnums: PyTree, count: int) -> list[int]:
     chosen = [argnums] if isinstance(argnums, int) else list(argnums)
     if not all(isinstance(i, int) and -count <= i < count for i in chosen):
         raise TypeError(f"argnums is {argnums!r}, but the call has {count} positional arguments.")
@@ -145,15 +149,15 @@ def _positions(argnums: Any, count: int) -> list[int]:
 
 
 def value_and_grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+    f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Function:
     """A function that returns `f`'s scalar value, and its gradient by the arguments `argnums`.
 
     With `has_aux`, `f` returns (value, aux), and the result is ((value, aux), gradient).
     """
 
     @functools.wraps(f)
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
+    def differentiated(*args: object, **kwargs: object) -> PyTree:
         call = _Recording(f, args, kwargs, _positions(argnums, len(args)), has_aux)
         if call.outputs.spec is not None or call.targets[0][0].ndim:
             raise TypeError(
@@ -168,14 +172,12 @@ def value_and_grad(
     return differentiated
 
 
-def grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """As `value_and_grad`, without the value: it returns the gradient, or (gradient, aux)."""
     both = value_and_grad(f, argnums, has_aux)
 
     @functools.wraps(f)
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
+    def differentiated(*args: object, **kwargs: object) -> PyTree:
         value, grads = both(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
@@ -183,7 +185,7 @@ def grad(
 
 
 def _direction(
-    default: DefaultDevice, value: Any, like: ParallelTensor, what: str
+    default: DefaultDevice, value: object, like: ParallelTensor, what: str
 ) -> ParallelTensor:
     """A tangent or cotangent for `like`."""
     tensor = default.tensor(value)
@@ -193,12 +195,12 @@ def _direction(
     return tensor.astype(like.dtype)
 
 
-def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], Any]]:
+def vjp(f: Function, *primals: PyTree) -> tuple[PyTree, Function]:
     """`f(*primals)`, and a function from its cotangent to a tuple of the primals' cotangents."""
     call = _Recording(f, primals, {}, range(len(primals)), False)
     default = call.default
 
-    def pullback(cotangent: Any) -> Any:
+    def pullback(cotangent: PyTree) -> PyTree:
         given = pytree.flatten_like(call.outputs, cotangent, "A result and its cotangent")
         cotangents = []
         for value, (y, _) in zip(given, call.targets):
@@ -216,7 +218,9 @@ def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], Any]
     return default.results(call.value), pullback
 
 
-def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+def jvp(
+    f: Function, primals: Sequence[PyTree], tangents: Sequence[PyTree]
+) -> tuple[PyTree, PyTree]:
     """`f(*primals)`, and its derivative in the direction `tangents`."""
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("primals and tangents must be tuples, with an item for each argument.")
@@ -240,7 +244,7 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
     return default.results(value), default.results(outputs.build(results))
 
 
-def stop_gradient(x: Any) -> Any:
+def stop_gradient(x: PyTree) -> PyTree:
     """The same values, with no gradient flowing back through them."""
     return pytree.map_nest(
         lambda leaf: apply(stopped, (leaf,)) if type(leaf) is ParallelTensor else leaf, x

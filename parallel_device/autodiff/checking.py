@@ -1,18 +1,18 @@
 """`check_gradients`: derivatives against finite differences."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from parallel_device.autodiff.api import grad, jvp
-from parallel_device.autodiff.primitives import shapes_of
+from parallel_device.autodiff.primitives import Value, shapes_of
 from parallel_device.autodiff.rules.table import GradientError
 from parallel_device.autodiff.tracker import is_real
 from parallel_device.core import pytree
 from parallel_device.core.dispatch import apply
-from parallel_device.core.ops import primitive
-from parallel_device.core.tensor import ParallelTensor, PerDevice
+from parallel_device.core.op import primitive
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import Function, PyTree
 from parallel_device.spmd.communication import all_reduce
 from parallel_device.spmd.default_device import DefaultDevice
 
@@ -21,25 +21,25 @@ TOLERANCE = 1e-4
 
 
 @primitive(no_alias=True, on_host=True)
-def _noise(shape: tuple[int, ...], seed: int, rank: int) -> Any:
+def _noise(shape: tuple[int, ...], seed: int, rank: int) -> np.ndarray:
     return np.random.default_rng([seed, rank]).standard_normal(shape)
 
 
 def _like(x: ParallelTensor, seed: int) -> ParallelTensor:
-    ranks = 0 if x.replicated else PerDevice(list(x._device.local_ids), varying=True)
+    ranks = 0 if x.replicated else x._device.ranks()
     return apply(_noise, (shapes_of(x), seed, ranks), device=x._device)
 
 
-def _inner(a: ParallelTensor, b: Any) -> ParallelTensor:
+def _inner(a: ParallelTensor, b: Value) -> ParallelTensor:
     """The inner product over all devices, in which a replicated value counts once."""
     product = (a * b).sum()
     return product if product.replicated else all_reduce(product)
 
 
 def _check(
-    f: Callable[..., Any], xs: list[ParallelTensor], order: int, default: DefaultDevice, depth: int
+    f: Function, xs: list[ParallelTensor], order: int, default: DefaultDevice, depth: int
 ) -> None:
-    def scalar(*inputs: Any) -> Any:
+    def scalar(*inputs: ParallelTensor) -> PyTree:
         ys = [y for y in map(default.tensor, pytree.flatten(f(*inputs))[0]) if is_real(y.dtype)]
         return sum(_inner(y, _like(y, 1000 * depth + i)) for i, y in enumerate(ys))
 
@@ -51,7 +51,7 @@ def _check(
     for index, x in enumerate(xs):
         direction = _like(x, 1000 * depth + 500 + index)
 
-        def along(moved: Any, index: int = index) -> Any:
+        def along(moved: ParallelTensor, index: int = index) -> PyTree:
             return scalar(*(moved if i == index else other.copy() for i, other in enumerate(xs)))
 
         step = STEP * np.maximum(np.abs(x), 1) * direction
@@ -74,7 +74,7 @@ def _check(
         _check(grad(scalar, everything), xs, order, default, depth + 1)
 
 
-def check_gradients(f: Callable[..., Any], args: Sequence[Any], order: int = 1) -> None:
+def check_gradients(f: Function, args: Sequence[PyTree], order: int = 1) -> None:
     """Raise AssertionError if a derivative of `f` at `args`, up to `order`, disagrees with finite
     differences. They are taken in float64; arguments that aren't floating-point stay fixed."""
     if not isinstance(args, tuple | list) or not isinstance(order, int) or order < 1:
@@ -89,7 +89,7 @@ def check_gradients(f: Callable[..., Any], args: Sequence[Any], order: int = 1) 
     if not chosen:
         raise TypeError("check_gradients needs a floating-point argument to differentiate by.")
 
-    def flat(*values: Any) -> Any:
+    def flat(*values: ParallelTensor) -> PyTree:
         changed = dict(zip(chosen, values))
         return f(*structure.build([changed.get(i, leaf) for i, leaf in enumerate(leaves)]))
 

@@ -3,19 +3,22 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from parallel_device.autodiff.across import REPLICATED_TARGET
 from parallel_device.autodiff.api import stop_gradient
-from parallel_device.autodiff.primitives import full, marked, shapes_of, spread, stopped
+from parallel_device.autodiff.primitives import full, shapes_of, spread, stopped
 from parallel_device.autodiff.rules.collective import sum_over_devices
 from parallel_device.autodiff.rules.table import GradientError, Pullbacks, rule
+from parallel_device.autodiff.tape import Cotangents
 from parallel_device.autodiff.tracker import Tracker
 from parallel_device.core import pytree
+from parallel_device.core.arguments import tensors_in
 from parallel_device.core.context import LAYERS
 from parallel_device.core.dispatch import apply
-from parallel_device.core.ops import Op
-from parallel_device.core.tensor import ParallelTensor, tensors_in
+from parallel_device.core.op import Op
+from parallel_device.core.primitives import marked
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import Args, Function, Part, PyTree
 from parallel_device.spmd.sharding import on_device
 
 
@@ -23,22 +26,25 @@ from parallel_device.spmd.sharding import on_device
 class Custom:
     """One call of a function with a custom gradient."""
 
-    again: Callable[[], Any]  # calls it on its real arguments
-    backward: Callable[..., Any]
+    again: Callable[[], Args]  # calls it on its real arguments
+    backward: Function
     inputs: pytree.Structure
-    leaves: list[Any]
+    leaves: list[object]
     outputs: pytree.Structure
     ys: list[ParallelTensor]
 
 
-def _followed(values: Any) -> bool:
+def _followed(values: PyTree) -> bool:
     followers = [layer for layer in LAYERS.get() if isinstance(layer, Tracker)]
     return any(f.node_of(t) is not None for f in followers for t in tensors_in(values))
 
 
-def _call_backward(call: Custom, backward: Callable[..., Any], cotangents: list[Any]) -> list[Any]:
+def _call_backward(
+    call: Custom, backward: Function, cotangents: list[ParallelTensor]
+) -> list[object]:
     nest = call.outputs.build(cotangents)
     returned = backward(*nest) if isinstance(nest, tuple | list) else backward(nest)
+    assert call.inputs.spec is not None  # they are a tuple
     count = call.inputs.spec.num_children
     wrapped = count > 1 or (
         isinstance(returned, tuple | list) and len(returned) == 1 and call.inputs.paths == ("[0]",)
@@ -51,13 +57,13 @@ def _call_backward(call: Custom, backward: Callable[..., Any], cotangents: list[
             f"A custom backward must return a gradient (or None) for each of the function's "
             f"{count} positional arguments, but it returned {len(per_argument)}."
         )
-    leaves: list[Any] = []
+    leaves: list[object] = []
     for spec, given in zip(call.inputs.spec.children(), per_argument):
         leaves += [None] * spec.num_leaves if given is None else spec.flatten_up_to(given)
     return [leaves[index] for index in call.inputs.order] if call.inputs.order else leaves
 
 
-def _custom_back(g: list[Any], call: Custom) -> list[Any]:
+def _custom_back(g: Cotangents, call: Custom) -> Cotangents:
     """The tape carries each device's share of a replicated value's cotangent. `backward` is given
     the whole, and what it makes of that for a replicated argument is shared out again."""
     device, backward = call.ys[0]._device, call.backward
@@ -65,7 +71,7 @@ def _custom_back(g: list[Any], call: Custom) -> list[Any]:
         backward = call.again()[1]
     joins = any(not x.replicated for x in tensors_in(call.leaves))
     whole = [y.replicated and (REPLICATED_TARGET.get() or joins) for y in call.ys]
-    totals: list[Any] = [None] * len(call.leaves)
+    totals: Cotangents = [None] * len(call.leaves)
     for summed in sorted({flag for flag, c in zip(whole, g) if c is not None}):
         cotangents = [
             c if c is not None and flag is summed else full(device, shapes_of(y), 0, y.dtype)
@@ -84,26 +90,26 @@ def _custom_back(g: list[Any], call: Custom) -> list[Any]:
     return totals
 
 
-def _join(ys: list[Any], xs: list[Any], call: Custom) -> list[Any]:
+def _join(ys: list[Part], xs: list[Part], call: Custom) -> list[Part]:
     return [stopped.function(y) for y in ys]
 
 
-JOIN = Op("custom_gradient", _join, no_alias=True, ours=True)
+JOIN = Op("custom_gradient", _join, no_alias=True, ours=True, user_backward=True)
 
 
 @rule(JOIN, lists=True)
-def _joined(out: Any, ys: Any, xs: Any, call: Custom) -> Pullbacks:
+def _joined(out: PyTree, ys: PyTree, xs: PyTree, call: Custom) -> Pullbacks:
     return [None, (_custom_back, call)]
 
 
-def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
+def custom_gradient(f: Function) -> Function:
     """`f` returns (y, backward), and `backward(dy)` the gradient by each positional argument.
 
     Under a replicated target, `dy` is the serial program's cotangent on any number of devices.
     """
 
     @functools.wraps(f)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> PyTree:
         leaves, inputs = pytree.flatten(args)
         tensors = tensors_in(leaves) if LAYERS.get() else []
         result = f(*(stop_gradient(args) if tensors else args), **kwargs)

@@ -1,19 +1,23 @@
-"""Forward mode: each followed tensor's mark is its tangent."""
+"""Forward mode: each followed tensor's node is its tangent."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from parallel_device.autodiff.primitives import shapes_of, spread, zeros_like
 from parallel_device.autodiff.rules.table import GradientError, Rule
 from parallel_device.autodiff.tape import Recorder, backward, fit
 from parallel_device.autodiff.tracker import Edge, Tracker
-from parallel_device.core.context import LAYERS, Args, Kwargs, Stack, setting
+from parallel_device.core.arguments import tensors_in
+from parallel_device.core.context import LAYERS, Stack, setting
 from parallel_device.core.dispatch import apply
-from parallel_device.core.ops import Op
-from parallel_device.core.tensor import ParallelTensor, tensors_in
+from parallel_device.core.op import Op
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import Args, Kwargs, PyTree
 from parallel_device.spmd.sharding import on_device
 
 
 class Forward(Tracker):
+    """Computes each op's tangent right after the op."""
+
     noun = "a jvp"
 
     def link(
@@ -23,9 +27,9 @@ class Forward(Tracker):
         rule: Rule,
         call: tuple[Args, Kwargs],
         edges: list[Edge],
-        out: Any,
-    ) -> list[Any]:
-        if op.name == "custom_gradient":
+        out: PyTree,
+    ) -> Sequence[ParallelTensor | None]:
+        if op.user_backward:
             raise GradientError(
                 "A custom_gradient is for reverse mode only. Use par.vjp or par.grad."
             )
@@ -44,7 +48,9 @@ class Forward(Tracker):
             ]
 
 
-def _mapped(op: Op, args: Args, kwargs: Kwargs, tangent: Any, like: ParallelTensor) -> list[Any]:
+def _mapped(
+    op: Op, args: Args, kwargs: Kwargs, tangent: PyTree, like: ParallelTensor
+) -> Sequence[ParallelTensor | None]:
     if type(tangent) is list:
         tangent = [
             zeros_like(on_device(like._device, x)) if t is None else t
@@ -53,7 +59,9 @@ def _mapped(op: Op, args: Args, kwargs: Kwargs, tangent: Any, like: ParallelTens
     return tensors_in(apply(op, (tangent, *args[1:]), kwargs))
 
 
-def _transposed(edges: list[Edge], outputs: list[ParallelTensor], several: bool) -> list[Any]:
+def _transposed(
+    edges: list[Edge], outputs: list[ParallelTensor], several: bool
+) -> Sequence[ParallelTensor | None]:
     """A pullback is linear in its cotangent, and its own pullback is the pushforward."""
     recorder, probes = Recorder(), [zeros_like(output) for output in outputs]
     nodes, seeds = [recorder.source(probe) for probe in probes], []

@@ -1,31 +1,38 @@
 """The few ops that derivative rules need and NumPy lacks.
 
 Shapes differ between components, and in a replay even between calls, so a rule never holds one as
-a tuple: it passes an `Each` to one of these.
+a tuple: it passes a `PerDevice` to one of these.
 """
 
 import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from collectives.arrays.devices import on_gpu
+from collectives.backend import Array, Device, Shape
+from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import LAYERS
 from parallel_device.core.dispatch import apply
 from parallel_device.core.gpu import module_of
-from parallel_device.core.ops import Op, primitive
-from parallel_device.core.tensor import WEAK, ParallelTensor, PerDevice
+from parallel_device.core.op import NEVER, Op, primitive
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import WEAK, Part
 
-Shape = tuple[int, ...]
+# A rule runs on tensors, or on one component's plain arrays when no layer is watching.
+Value: TypeAlias = ParallelTensor | Array
+Shapes: TypeAlias = Any  # a `Value`'s: a `PerDevice` of shapes, or one. Ops take it as a shape.
+Axes = tuple[int, ...]
+
 _shape = operator.attrgetter("shape")
-NEVER = float("inf")
 
 
-def shapes_of(x: Any) -> Any:
-    """A tensor's shapes as an `Each`; a host value's plain shape."""
+def shapes_of(x: ArrayLike) -> Any:
+    """A tensor's shapes as a `PerDevice`; a host value's plain shape."""
     if type(x) is not ParallelTensor:
         return np.shape(x)
     parts, storage = x._parts, x._storage
@@ -37,53 +44,41 @@ def shapes_of(x: Any) -> Any:
 
 
 @primitive(opaque=True)
-def derived(function: Callable[..., Any], *args: Any) -> Any:
+def derived(function: Callable[..., Any], *args: object) -> object:
     return function(*args)
 
 
-def beside(like: Any, op: Op, *args: Any) -> Any:
+def apply_like(like: Value, op: Op, *args: object) -> Any:
     """The op on the device of `like`; or, if that is a plain array, on plain values."""
     if type(like) is ParallelTensor:
         return apply(op, args, device=like._device)
     return op.function(*args)
 
 
-def each(like: Any, function: Callable[..., Any], *args: Any) -> Any:
+def per_device(like: Value, function: Callable[..., Any], *args: object) -> Any:
     """`function` of each component's Python values."""
-    return beside(like, derived, function, *args)
+    return apply_like(like, derived, function, *args)
 
 
 def count_along(shape: Shape, axes: tuple[int, ...]) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
-@primitive(threaded_from=NEVER, transparent=True)
-def alias(x: Any) -> Any:
-    """The same value and memory, as another tensor."""
-    return x.view() if type(x) is np.ndarray or on_gpu(x) else x
-
-
 @primitive(no_alias=True)
-def stopped(x: Any) -> Any:
+def stopped(x: Part) -> Part:
     """A copy that no gradient passes through."""
     return x.copy() if hasattr(x, "flags") else x
 
 
-@primitive(no_alias=True, varying=lambda x, varying: varying)
-def marked(x: Any, varying: bool) -> Any:
-    """A copy that is known to be varying, or replicated."""
-    return x.copy() if hasattr(x, "flags") else np.asarray(x)[()]
-
-
 @primitive(no_alias=True, raw=True)
-def filled(shape: Shape, value: float, dtype: np.dtype, local: Any) -> Any:
+def filled(shape: Shape, value: float, dtype: np.dtype, local: Device) -> Part:
     if local.gpu:
         with local.scope():
             return local.xp.full(shape, value, dtype)
     return np.full(shape, value, dtype) if shape else dtype.type(value)
 
 
-def full(device: Any, shapes: Any, value: float, dtype: np.dtype) -> ParallelTensor:
+def full(device: BaseParallelDevice, shapes: Any, value: float, dtype: np.dtype) -> ParallelTensor:
     return apply(filled, (shapes, value, dtype, PerDevice(device.local_devices)), device=device)
 
 
@@ -95,7 +90,7 @@ _ones = functools.lru_cache(maxsize=8)(np.ones)
 
 
 @primitive()
-def sum_to(g: Any, shape: Shape) -> Any:
+def sum_to(g: Part, shape: Shape) -> Part:
     """Undo broadcasting."""
     if g.shape == shape:
         return g
@@ -110,14 +105,14 @@ def sum_to(g: Any, shape: Shape) -> Any:
 
 
 @primitive(threaded_from=NEVER)
-def spread(g: Any, shape: Shape) -> Any:
+def spread(g: Part, shape: Shape) -> Part:
     """`g` broadcast against an array of this shape, as a view."""
     if isinstance(g, np.generic):  # np.broadcast_to takes ten times as long
         return np.ndarray(shape, g.dtype, np.array(g), 0, (0,) * len(shape))
     return module_of(g).broadcast_to(g, np.broadcast_shapes(g.shape, shape))
 
 
-def is_basic(index: Any) -> bool:
+def is_basic(index: object) -> bool:
     """Whether an index can't pick an element twice."""
     items = index if isinstance(index, tuple) else (index,)
     return all(
@@ -131,7 +126,7 @@ def is_basic(index: Any) -> bool:
 
 
 @primitive(no_alias=True)
-def scatter(g: Any, index: Any, shape: Shape) -> Any:
+def scatter(g: Part, index: object, shape: Shape) -> Part:
     """Zeros of this shape, with `g` added at `index`: the transpose of indexing."""
     xp = module_of(g)
     total = xp.zeros(shape, g.dtype)
@@ -143,6 +138,6 @@ def scatter(g: Any, index: Any, shape: Shape) -> Any:
 
 
 @primitive(no_alias=True)
-def kept_if(g: Any, keep: bool, shape: Shape) -> Any:
+def kept_if(g: Part, keep: bool, shape: Shape) -> Part:
     """`g` where `keep`, which is per device; elsewhere zeros, in a shape of their own."""
     return g.copy() if keep else module_of(g).zeros(shape, g.dtype)

@@ -2,29 +2,27 @@
 
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
-from typing import Any
 
 import numpy as np
 
-from collectives.arrays.devices import on_gpu
-from parallel_device.autodiff.primitives import alias, shapes_of, sum_to
+from collectives.backend import Shape, on_gpu
+from parallel_device.autodiff.primitives import shapes_of, sum_to
 from parallel_device.autodiff.rules.table import GradientError, Rule
 from parallel_device.autodiff.tracker import Edge, Tracker
-from parallel_device.core.context import CURRENT, LAYERS, Args, Kwargs, Stack, setting
+from parallel_device.core.arguments import substitute, tensors_in
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.context import CURRENT, LAYERS, Stack, setting
 from parallel_device.core.dispatch import apply, component
-from parallel_device.core.ops import Op
-from parallel_device.core.tensor import (
-    ParallelTensor,
-    PerDevice,
-    new_tensor,
-    storage_of,
-    substitute,
-    tensors_in,
-    version_of,
-)
+from parallel_device.core.op import Op
+from parallel_device.core.primitives import alias
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import ParallelTensor, new_tensor, storage_of, version_of
+from parallel_device.core.types import Args, Kwargs, Part, PyTree, Row
+
+Cotangents = list[ParallelTensor | None]  # None where nothing depends on the value
 
 _numbers = itertools.count()
 
@@ -34,7 +32,7 @@ class Step:
 
     __slots__ = ("edges", "forms", "number", "op", "saved", "several")
 
-    def __init__(self, op: Op, edges: list[Edge], out: Any) -> None:
+    def __init__(self, op: Op, edges: list[Edge], out: PyTree) -> None:
         self.op, self.edges, self.number = op, edges, next(_numbers)
         self.several = type(out) is not ParallelTensor
         if self.several:
@@ -48,6 +46,8 @@ Node = tuple[Step, int]  # a step's result
 
 
 class Recorder(Tracker):
+    """Records each op on followed tensors as a `Step`."""
+
     def source(self, tensor: ParallelTensor) -> Node:
         node = (Step(alias, [], tensor), 0)
         self.follow(tensor, node)
@@ -60,7 +60,7 @@ class Recorder(Tracker):
         rule: Rule,
         call: tuple[Args, Kwargs],
         edges: list[Edge],
-        out: Any,
+        out: PyTree,
     ) -> list[Node]:
         step = Step(op, edges, out)
         for index, (pullback, node) in enumerate(edges):
@@ -68,7 +68,7 @@ class Recorder(Tracker):
                 edges[index] = (self._keep(step, pullback), node)
         return [(step, index) for index in range(len(step.forms))] if step.several else [(step, 0)]
 
-    def _keep(self, step: Step, value: Any) -> Any:
+    def _keep(self, step: Step, value: PyTree) -> PyTree:
         """What a pullback saves, with host arrays copied and tensors' versions noted."""
         kind = type(value)
         if kind is ParallelTensor:
@@ -88,7 +88,7 @@ class Recorder(Tracker):
 _PLAIN = {PerDevice, int, float, bool, str, type(None), FunctionType}
 
 
-def fit(g: ParallelTensor, form: tuple[PerDevice, np.dtype]) -> ParallelTensor:
+def fit(g: ParallelTensor, form: tuple[PerDevice[Shape], np.dtype]) -> ParallelTensor:
     """Sum and cast a cotangent to its value's shapes and dtype."""
     shapes, dtype = form
     own = shapes_of(g)
@@ -100,14 +100,14 @@ def fit(g: ParallelTensor, form: tuple[PerDevice, np.dtype]) -> ParallelTensor:
 class _Pass:
     """One backward pass. Steps are taken in reverse order, which is the same on every rank."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: BaseParallelDevice) -> None:
         self._device, self._current = device, CURRENT.get()
-        self._pending: dict[Step, list[Any]] = {}
+        self._pending: dict[Step, Cotangents] = {}
         self._queue: list[tuple[int, Step]] = []
         # With no layer to see them, pullbacks needn't be forwarded op by op.
         self._bare = device.plain and not LAYERS.get()
 
-    def _cotangents(self, step: Step) -> list[Any]:
+    def _cotangents(self, step: Step) -> Cotangents:
         if (cotangents := self._pending.get(step)) is None:
             cotangents = self._pending[step] = [None] * len(step.forms)
             heapq.heappush(self._queue, (-step.number, step))
@@ -118,7 +118,7 @@ class _Pass:
         cotangents, g = self._cotangents(step), fit(g, step.forms[index])
         cotangents[index] = g if cotangents[index] is None else cotangents[index] + g
 
-    def _add_arrays(self, node: Node, parts: list[Any]) -> None:
+    def _add_arrays(self, node: Node, parts: list[Part]) -> None:
         step, index = node
         cotangents, (shapes, dtype) = self._cotangents(step), step.forms[index]
         for position, g in enumerate(parts):
@@ -130,14 +130,14 @@ class _Pass:
             parts[position] = g if earlier is None else earlier._parts[position] + g
         cotangents[index] = new_tensor(self._device, parts, True)
 
-    def _pull(self, step: Step, g: Any) -> None:
+    def _pull(self, step: Step, g: PyTree) -> None:
         for (function, *saved), node in step.edges:
             pulled = function(g, *saved)
             for item, piece in zip(node, pulled) if type(node) is list else ((node, pulled),):
                 if item is not None and piece is not None:
                     self.add(item, piece)
 
-    def _pull_arrays(self, step: Step, g: Any) -> None:
+    def _pull_arrays(self, step: Step, g: PyTree) -> None:
         device = self._device
         for pullback, node in step.edges:
             function, arguments = pullback[0], (g, *pullback[1:])
@@ -156,7 +156,7 @@ class _Pass:
                 if item is not None and parts[0] is not None:
                     self._add_arrays(item, list(parts))
 
-    def run(self, found: dict[Step, list[Any]], last: bool) -> None:
+    def run(self, found: dict[Step, Cotangents], last: bool) -> None:
         while self._queue:
             step = heapq.heappop(self._queue)[1]
             cotangents = self._pending.pop(step)
@@ -170,7 +170,7 @@ class _Pass:
                         "before the write."
                     )
             g = cotangents if step.several else cotangents[0]
-            if step.op.name == "custom_gradient":
+            if step.op.user_backward:
                 with setting(CURRENT, self._current):
                     self._pull(step, g)
             elif self._bare and not step.op.collective:
@@ -181,16 +181,16 @@ class _Pass:
                 step.edges, step.saved = [], []
 
 
-def _call_row(function: Any, rows: list[Args], index: int) -> Any:
+def _call_row(function: Callable[..., PyTree], rows: list[Row], index: int) -> PyTree:
     return function(*rows[index])
 
 
 def backward(
-    seeds: Sequence[tuple[Node, Any]], wanted: Sequence[Node | None], last: bool
-) -> list[Any]:
+    seeds: Sequence[tuple[Node, ParallelTensor]], wanted: Sequence[Node | None], last: bool
+) -> Cotangents:
     """The cotangents of `wanted`, None for those that the seeds don't reach. If this is the `last`
     pass, each step is freed when it is done."""
-    found: dict[Step, list[Any]] = {node[0]: [] for node in wanted if node}
+    found: dict[Step, Cotangents] = {node[0]: [] for node in wanted if node}
     if seeds:
         walk = _Pass(seeds[0][1]._device)
         for node, seed in seeds:

@@ -1,8 +1,8 @@
 """What the tape and forward mode share: following tensors through ops, views and writes.
 
-A followed tensor has a mark: a place on the tape, or a tangent. A write gives its target a new
-mark, and is passed up to the tensor that the target was sliced from. Any other tensor on that
-memory is then out of date: if it is a view taken under this layer it is taken again, and if not,
+A followed tensor has a node: a result on the tape, or its tangent. A write gives its target a new
+node, and is passed up to the tensor that the target was sliced from. Any other tensor on that
+storage is then out of date: if it is a view taken under this layer it is taken again, and if not,
 using it raises.
 """
 
@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from parallel_device.autodiff import rules  # noqa: F401  (fills the table)
-from parallel_device.autodiff.primitives import stopped
-from parallel_device.autodiff.rules.origins import writer_rule
+from parallel_device.autodiff.primitives import Value, stopped
+from parallel_device.autodiff.rules.origins import WRITE_RULES
 from parallel_device.autodiff.rules.table import (
     COMPOSITES,
     CONSTANT,
@@ -25,22 +25,20 @@ from parallel_device.autodiff.rules.table import (
     Rule,
     unsupported,
 )
-from parallel_device.core.context import LAYERS, Args, Kwargs, Layer, Stack, setting
+from parallel_device.core.arguments import find, substitute, tensors_in
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.context import LAYERS, Layer, Stack, setting
 from parallel_device.core.dispatch import apply, descend
-from parallel_device.core.ops import GETITEM, SETITEM, Op
-from parallel_device.core.tensor import (
-    ParallelTensor,
-    Storage,
-    find,
-    storage_of,
-    substitute,
-    tensors_in,
-)
+from parallel_device.core.numpy_ops import GETITEM, SETITEM
+from parallel_device.core.op import Op
+from parallel_device.core.state import Storage
+from parallel_device.core.tensor import ParallelTensor, storage_of
+from parallel_device.core.types import Args, Kwargs, PyTree
 
 Nodes = dict[int, Any]  # by the id of each followed argument
 Edge = tuple[
     Pullback, Any
-]  # and the argument's mark, or for a list its items' (None if unfollowed)
+]  # and the argument's node, or for a list its items' (None if unfollowed)
 
 
 def is_real(dtype: np.dtype) -> bool:
@@ -61,18 +59,20 @@ def _called(op: Op, function: Callable[..., Any], args: Args, kwargs: Kwargs) ->
         raise
 
 
-def _wants_array(op: Op, first: Any) -> bool:
+def _wants_array(op: Op, first: object) -> bool:
     rule = RULES.get(op.key)
-    lists = rule is None or rule.takes_lists or op.name in ("array", "asarray", "asanyarray")
+    lists = rule is None or rule.takes_lists or op.converts
     return not lists and bool(tensors_in(first))
 
 
 class Tracker(Layer):
+    """The base of the tape's recorder and of forward mode: it gives each op's results nodes."""
+
     noun = "a tape"
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[Any, Any, int]] = {}  # weak reference, mark, writes seen
-        self._views: dict[int, tuple[Any, Op, Args, Kwargs]] = {}
+        self._entries: dict[int, tuple[object, Any, int]] = {}  # weak reference, node, writes seen
+        self._views: dict[int, tuple[object, Op, Args, Kwargs]] = {}
         self._writes: dict[Storage | None, int] = {}
         self._tainted: set[Storage | None] = set()  # followed values were written there
 
@@ -88,12 +88,12 @@ class Tracker(Layer):
         rule: Rule,
         call: tuple[Args, Kwargs],
         edges: list[Edge],
-        out: Any,
+        out: PyTree,
     ) -> Sequence[Any]:
-        """The marks of the tensors in `out`, in order."""
+        """The nodes of the tensors in `out`, in order."""
         raise NotImplementedError
 
-    def follow(self, tensor: ParallelTensor, node: Any) -> None:
+    def follow(self, tensor: ParallelTensor, node: object) -> None:
         key = id(tensor)
         reference = weakref.ref(tensor, partial(self._entries.pop, key))
         self._entries[key] = (reference, node, self._writes.get(tensor._storage, 0))
@@ -123,7 +123,9 @@ class Tracker(Layer):
                 "return the value (has_aux=True) and use it afterwards."
             )
 
-    def handle(self, below: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    def handle(
+        self, below: Stack, device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwargs
+    ) -> Any:
         nodes = {}
         for item in find((args, kwargs) if kwargs else args, []):
             if self._writes and type(item) is ParallelTensor:
@@ -164,7 +166,7 @@ class Tracker(Layer):
         args: Args,
         kwargs: Kwargs,
         nodes: Nodes,
-        out: Any,
+        out: PyTree,
     ) -> None:
         outputs, real = [out] if type(out) is ParallelTensor else tensors_in(out), []
         for output in outputs:
@@ -185,7 +187,7 @@ class Tracker(Layer):
                 self.follow(output, node)
 
     def _edges(
-        self, op: Op, rule: Rule, args: Args, kwargs: Kwargs, nodes: Nodes, out: Any
+        self, op: Op, rule: Rule, args: Args, kwargs: Kwargs, nodes: Nodes, out: PyTree
     ) -> list[Edge]:
         pullbacks, edges = _called(op, rule.pullbacks, (out, *args), kwargs), []
         for position, arg in enumerate(args):
@@ -207,7 +209,7 @@ class Tracker(Layer):
             raise unsupported(f"a keyword argument of {op.bare_name}; try passing it by position")
         return edges
 
-    def _count_write(self, target: Any, followed: bool) -> None:
+    def _count_write(self, target: object, followed: bool) -> None:
         if type(target) is ParallelTensor:
             storage = storage_of(target)
             self._writes[storage] = self._writes.get(storage, 0) + 1
@@ -217,12 +219,12 @@ class Tracker(Layer):
     def _write(
         self,
         below: Stack,
-        device: Any,
+        device: BaseParallelDevice | None,
         op: Op,
         args: Args,
         kwargs: Kwargs,
         nodes: Nodes,
-        targets: list[Any],
+        targets: list[ParallelTensor],
     ) -> Any:
         target = targets[0]
         if not nodes or not any(
@@ -235,14 +237,14 @@ class Tracker(Layer):
         if op is SETITEM and isinstance(args[2], list | tuple) and tensors_in(args[2]):
             with setting(LAYERS, (*below, self)):
                 return apply(op, (*args[:2], COMPOSITES[np.array](args[2])))
-        if rule := writer_rule(op):
+        if rule := WRITE_RULES.get(op.key):
             return self._move_into(below, op, rule, args, kwargs, nodes)
         with setting(LAYERS, (*below, self)):
             value = _as_value(op, args, kwargs, targets)
             if not np.can_cast(value.dtype, target.dtype, "same_kind"):
                 raise TypeError(f"Cannot cast {op.bare_name}'s {value.dtype} to {target.dtype}.")
             target[...] = value
-        return None if op.name == ".sort" else target
+        return None if op.pure and not op.ufunc else target  # as x.sort() returns None
 
     def _move_into(
         self, below: Stack, op: Op, rule: Rule, args: Args, kwargs: Kwargs, nodes: Nodes
@@ -263,11 +265,9 @@ class Tracker(Layer):
             target = parent
 
 
-def _as_value(op: Op, args: Args, kwargs: Kwargs, targets: list[Any]) -> Any:
+def _as_value(op: Op, args: Args, kwargs: Kwargs, targets: list[ParallelTensor]) -> Value:
     """What a write with `out=` or an in-place operator stores, computed apart."""
     target, options = targets[0], {k: v for k, v in kwargs.items() if k != "out"}
-    if op.name == ".sort":
-        return np.sort(*args, **kwargs)
     if len(targets) > 1 or (op.pure is None and op.out_position is None and "out" not in kwargs):
         raise unsupported(f"{op.bare_name}, which writes its argument")
     if op.ufunc not in (np.add, np.subtract):  # a rule may save what the write then overwrites
@@ -276,7 +276,7 @@ def _as_value(op: Op, args: Args, kwargs: Kwargs, targets: list[Any]) -> Any:
             args, lambda x: x.copy() if getattr(x, "_storage", None) is storage else x
         )
     if op.pure is not None:
-        return apply(op.pure, args)
+        return apply(op.pure, args, options)
     where = options.pop("where", True) if op.ufunc else True
     value = apply(op, args[: op.out_position], options)
     return value if where is True else np.where(where, value, target)

@@ -1,35 +1,38 @@
 """What tensors and ops need of a device: its local components, and a way to communicate."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
-from collectives import profile
-from collectives.arrays import blas
-from collectives.arrays.devices import Device
-from collectives.core.call import Call
-from collectives.core.executor import Executor
-from collectives.core.point_to_point import Messages
-from collectives.workers import Workers
+from collectives.backend import Device, MultiRankCommunicator, blas, profile
+from parallel_device.core import dispatch
+from parallel_device.core.state import PerDevice
 from parallel_device.core.tensor import ParallelTensor, new_tensor, storage_of
+
+T = TypeVar("T")
 
 
 class BaseParallelDevice:
-    """The base of ParallelDevice, and of the one-component view of it inside `device.run`."""
+    """The base of ParallelDevice, and of the view of one component inside `device.run`.
 
-    def __init__(self, team: Executor, local_devices: Sequence[Device], local_ids: range) -> None:
-        self.team, self.local_devices, self.local_ids = team, list(local_devices), local_ids
-        self.size = team.size
+    Component i of this process is on `local_devices[i]`, and is rank `local_ids[i]` of `comm`.
+    """
+
+    apply = staticmethod(dispatch.apply)  # for the tensor's methods, which sit below dispatch
+
+    def __init__(self, comm: MultiRankCommunicator, local_devices: Sequence[Device]) -> None:
+        self.comm, self.local_devices, self.local_ids = comm, list(local_devices), comm.ranks
+        self.size = comm.size
         self.count = len(local_devices)
         self.gpus = any(local.gpu for local in local_devices)
         self.plain = not self.gpus and profile.timeline is None  # ops are bare NumPy calls
-        # With one rank in each process, an all-reduce can take the communicator's fast path.
-        self.direct = self.plain and team.size == team.group.size
-        self.messages = Messages(team)
-        self.workers = Workers(self.count)
+        # Also, every process has one component, so collectives can take the fast paths.
+        self.one_per_process = self.plain and comm.size == comm.process_count
         self.blas = blas.Sharing(sum(not local.gpu for local in local_devices))
-        self.streams: Any = None  # of np.random's global functions
+        # Inside `device.run`: the device of which this is one component.
+        self.whole: BaseParallelDevice | None = None
 
     @property
     def device_ids(self) -> ParallelTensor:
@@ -42,16 +45,17 @@ class BaseParallelDevice:
         storage_of(tensor).frozen = True
         return tensor
 
-    def execute(self, calls: Sequence[Call], spent: bool = False) -> list[Any]:
-        """Make a collective, with a call for each local component."""
-        return self.team.execute(calls, spent)
+    def ranks(self) -> PerDevice[int]:
+        """Each component's rank, as an op's argument."""
+        return PerDevice(list(self.local_ids), varying=True)
 
     def blame(self, error: BaseException, index: int) -> None:
+        """Note on an exception which local component raised it."""
         local = self.local_devices[index]
         name = f"cuda:{local.index}" if local.gpu else "cpu"
         error.add_note(f"Raised on device {self.local_ids[index]} ({name}).")
 
-    def on_each(self, job: Callable[[int], Any], threaded: bool) -> list[Any]:
+    def on_each(self, job: Callable[[int], T], threaded: bool) -> list[T]:
         """`job(index)` for each local component. All have ended before an exception comes out."""
         if not threaded or self.count == 1 or self.gpus:  # a GPU's work is only queued
             results = []
@@ -63,9 +67,9 @@ class BaseParallelDevice:
                 raise
             return results
         with self.blas:
-            outcomes = self.workers.run(job)
-        for index, (_, failure) in enumerate(outcomes):
-            if failure is not None:
-                self.blame(failure, index)
-                raise failure
-        return [result for result, _ in outcomes]
+            tasks = self.comm.workers.run(*(partial(job, index) for index in range(self.count)))
+        for index, task in enumerate(tasks):
+            if task.error is not None:
+                self.blame(task.error, index)
+                raise task.error
+        return [task.result for task in tasks]

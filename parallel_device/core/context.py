@@ -1,50 +1,59 @@
 """What the running code is inside of: the current device, and the layers that watch its ops."""
 
+from __future__ import annotations
+
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from collectives.errors import LIBRARIES
+from collectives.backend import LIBRARIES, Shape
+from parallel_device.core.op import Op
+from parallel_device.core.state import PerDevice
+from parallel_device.core.types import Args, Kwargs
 
 if TYPE_CHECKING:
     from parallel_device.core.base_device import BaseParallelDevice
-    from parallel_device.core.ops import Op
-    from parallel_device.core.tensor import ParallelTensor, PerDevice
+    from parallel_device.core.tensor import ParallelTensor
 
 LIBRARIES.add("parallel_device")
 
 T = TypeVar("T")
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-Stack = tuple["Layer", ...]
 
 
 class Layer:
-    """Sees every op on its way to the arrays. Layers know nothing of each other."""
+    """Sees every op on its way to the arrays, as one of JAX's interpreters does.
 
-    def handle(self, below: Stack, device: Any, op: "Op", args: Args, kwargs: Kwargs) -> Any:
+    A layer passes ops to those below it without knowing what they are. The other methods tell it
+    of things that are not ops.
+    """
+
+    def handle(
+        self, below: Stack, device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwargs
+    ) -> Any:
         """The op's result. Get it with `dispatch.descend(below, ...)`."""
         raise NotImplementedError
 
-    def escape(self, tensor: "ParallelTensor", how: str) -> None:
+    def escape(self, tensor: ParallelTensor, how: str) -> None:
         """The tensor's value is about to go where no layer can follow it. May raise."""
 
-    def read(self, tensor: "ParallelTensor", how: str, value: Any) -> None:
+    def read(self, tensor: ParallelTensor, how: str, value: object) -> None:
         """`value`, which is the tensor's, has left the device."""
 
-    def shown(self, tensor: "ParallelTensor") -> None:
+    def shown(self, tensor: ParallelTensor) -> None:
         """A replicated tensor has been turned into text."""
 
-    def measured(self, tensor: "ParallelTensor", shapes: "PerDevice") -> None:
+    def measured(self, tensor: ParallelTensor, shapes: PerDevice[Shape]) -> None:
         """`shapes` are the tensor's, and will be an argument of later ops."""
 
-    def read_shape(self, tensor: "ParallelTensor") -> None:
+    def read_shape(self, tensor: ParallelTensor) -> None:
         """Python code has looked at the tensor's shape."""
 
 
-CURRENT: ContextVar["BaseParallelDevice | None"] = ContextVar("device", default=None)
-LOCAL_VIEW: ContextVar["BaseParallelDevice | None"] = ContextVar(
-    "component of device.run", default=None
-)
+Stack = tuple[Layer, ...]  # an op meets the last one first
+
+# Set by `with device:`.
+CURRENT: ContextVar[BaseParallelDevice | None] = ContextVar("device", default=None)
+# Inside `device.run`: the one component that this thread works on, as a device of its own.
+LOCAL_VIEW: ContextVar[BaseParallelDevice | None] = ContextVar("local view", default=None)
 LAYERS: ContextVar[Stack] = ContextVar("layers", default=())
 
 

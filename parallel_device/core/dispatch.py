@@ -1,58 +1,58 @@
 """The one path that every op takes: through the layers, then onto each component's arrays."""
 
+from __future__ import annotations
+
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from collectives import profile
-from collectives.arrays.devices import on_gpu
-from collectives.errors import user_line
+from collectives.backend import Array, on_gpu, profile, user_line
 from parallel_device.core import gpu
-from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.context import CURRENT, LAYERS, Args, Kwargs, Stack, setting
+from parallel_device.core.arguments import find, substitute
+from parallel_device.core.context import CURRENT, LAYERS, Stack, setting
 from parallel_device.core.host_transfer import to_host_value
-from parallel_device.core.ops import FILES, Op
+from parallel_device.core.op import Op
 from parallel_device.core.results import pack_results
-from parallel_device.core.tensor import (
-    WEAK,
-    ParallelTensor,
-    PerDevice,
-    find,
-    is_scalar,
-    new_tensor,
-    storage_of,
-    substitute,
-)
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import ParallelTensor, new_tensor, storage_of
+from parallel_device.core.types import WEAK, Args, Kwargs, Part, PyTree, Row
+
+if TYPE_CHECKING:
+    from parallel_device.core.base_device import BaseParallelDevice
 
 NO_KWARGS: Kwargs = {}
 ndarray = np.ndarray
 _ATOMS = {*WEAK, str, type(None), type(...), type}
 
 
-def apply(op: Op, args: Args, kwargs: Kwargs = NO_KWARGS, device: Any = None) -> Any:
+def apply(
+    op: Op, args: Args, kwargs: Kwargs = NO_KWARGS, device: BaseParallelDevice | None = None
+) -> Any:
     """Run `op` on tensors. `device` is for an op that may have none among its arguments."""
     if layers := LAYERS.get():
         return layers[-1].handle(layers[:-1], device, op, args, kwargs)
     return evaluate(device, op, args, kwargs)
 
 
-def descend(layers: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
+def descend(
+    layers: Stack, device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwargs
+) -> Any:
     """Pass an op on to the layers below."""
     if layers:
         return layers[-1].handle(layers[:-1], device, op, args, kwargs)
     return evaluate(device, op, args, kwargs)
 
 
-def evaluate(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
+def evaluate(device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Most ops take small arrays and numbers, and write nothing. This runs those in the fewest
-    steps, and leaves the rest to `evaluate_any`."""
+    steps, and leaves the rest to `evaluate_general`."""
     if kwargs or len(args) > op.harmless:
-        return evaluate_any(device, op, args, kwargs)
-    columns: list[Any] = []
+        return evaluate_general(device, op, args, kwargs)
+    columns: list[Iterable[object]] = []
     varying, home = False, None
     for arg in args:
         kind = type(arg)
@@ -65,16 +65,16 @@ def evaluate(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
                 or type(parts[0]) in WEAK
                 or (len(parts) > 1 and parts[0].size + parts[-1].size >= op.threaded_from)
             ):
-                return evaluate_any(device, op, args, kwargs)
+                return evaluate_general(device, op, args, kwargs)
             varying = varying or arg._varying or (storage is not None and storage.varying)
             columns.append(parts)
         elif kind in _ATOMS:
             columns.append(repeat(arg))
         else:
-            return evaluate_any(device, op, args, kwargs)
+            return evaluate_general(device, op, args, kwargs)
     if home is None or not home.plain:
-        return evaluate_any(device, op, args, kwargs)
-    results: list[Any] = []
+        return evaluate_general(device, op, args, kwargs)
+    results: list[Part] = []
     try:
         results.extend(map(op.function, *columns))
     except Exception as error:
@@ -86,7 +86,10 @@ def evaluate(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
     return pack_results(home, op, results, varying, tensors, ())
 
 
-def device_of(found: Sequence[Any], device: Any = None) -> BaseParallelDevice:
+def device_of(
+    found: Sequence[object], device: BaseParallelDevice | None = None
+) -> BaseParallelDevice:
+    """The one device of the tensors in `found`; with none, `device`, the current one, or None."""
     for item in found:
         if type(item) is ParallelTensor and item._device is not device:
             if device is not None:
@@ -99,7 +102,8 @@ def device_of(found: Sequence[Any], device: Any = None) -> BaseParallelDevice:
     return device or CURRENT.get()  # type: ignore[return-value]
 
 
-def evaluate_any(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
+def evaluate_general(device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Any op: with keywords, nested arguments, writes, threads, GPUs, or as a collective."""
     found = find(args, [])
     if kwargs:
         find(kwargs, found)
@@ -112,7 +116,7 @@ def evaluate_any(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
             varying = varying or item.varying
     device = device_of(tensors, device)
     targets = op.written(args, kwargs)
-    if op.name in FILES or (targets and any(isinstance(target, ndarray) for target in targets)):
+    if op.writes_file or (targets and any(isinstance(target, ndarray) for target in targets)):
         return _on_host(op, args, kwargs)
     for target in targets:
         if type(target) is ParallelTensor:
@@ -137,14 +141,14 @@ def evaluate_any(device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 def note_write(target: ParallelTensor, varying: bool) -> None:
     """Before the write, since one that fails halfway leaves the components different."""
-    if is_scalar(target):
+    if target._is_scalar:
         raise TypeError("This tensor is a scalar, and can't be written. Use np.array(t) for one.")
     storage = storage_of(target)
     storage.version += 1
     storage.varying |= varying
 
 
-def component(value: Any, index: int, hosts: list[np.ndarray]) -> Any:
+def component(value: PyTree, index: int, hosts: list[Array]) -> PyTree:
     """Component `index` of an argument. Host arrays that it meets are added to `hosts`."""
     kind = type(value)
     if kind is tuple or kind is list:
@@ -167,7 +171,7 @@ def component(value: Any, index: int, hosts: list[np.ndarray]) -> Any:
 
 
 def _is_large(
-    device: BaseParallelDevice, op: Op, tensors: list[ParallelTensor], hosts: list[Any]
+    device: BaseParallelDevice, op: Op, tensors: list[ParallelTensor], hosts: list[Array]
 ) -> bool:
     if device.count == 1:
         return False
@@ -178,8 +182,8 @@ def _is_large(
 
 
 def _compute(
-    device: BaseParallelDevice, op: Op, rows: list[Args], keywords: list[Kwargs], large: bool
-) -> list[Any]:
+    device: BaseParallelDevice, op: Op, rows: list[Row], keywords: list[Kwargs], large: bool
+) -> list[PyTree]:
     if not op.ours and any(map(_is_callback, (*rows[0], *keywords[0].values()))) or op.on_host:
         if CURRENT.get() is not None:  # it gets plain arrays, and must make plain ones
             with setting(CURRENT, None):
@@ -195,7 +199,7 @@ def _compute(
         return results
     line = user_line() if profile.timeline is not None else ""
 
-    def compute(index: int) -> Any:
+    def compute(index: int) -> PyTree:
         began, local = time.time_ns(), device.local_devices[index]
         if local.gpu:
             result = gpu.compute(op, local, rows[index], keywords[index])
@@ -211,7 +215,7 @@ def _compute(
     return device.on_each(compute, large)
 
 
-def _is_callback(value: Any) -> bool:
+def _is_callback(value: object) -> bool:
     if type(value) is list:
         return any(callable(item) for item in value[:8])
     return callable(value) and not isinstance(value, type)
@@ -219,9 +223,9 @@ def _is_callback(value: Any) -> bool:
 
 def _on_host(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """An op that writes into a host array or a file is run once, on the tensors' values."""
-    how = f"np.{op.name}" if op.name in FILES else "A write into a host array"
+    how = f"np.{op.name}" if op.writes_file else "A write into a host array"
 
-    def value(item: Any) -> Any:
+    def value(item: object) -> object:
         return to_host_value(item, how) if type(item) is ParallelTensor else item
 
     return op.function(*substitute(args, value), **substitute(kwargs, value))

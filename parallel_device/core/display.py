@@ -1,19 +1,24 @@
 """How a tensor looks. Showing one never communicates, and never fails."""
 
+from __future__ import annotations
+
 import html
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from collectives.arrays.devices import on_gpu, to_host
+from collectives.backend import on_gpu, to_host
 from parallel_device.core.context import LAYERS
-from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import Part
+
+if TYPE_CHECKING:
+    from parallel_device.core.tensor import ParallelTensor
 
 MOST_ROWS = 8
 
 
-def _brief(part: Any) -> str:
+def _brief(part: Part) -> str:
     array = np.asarray(to_host(part))
     edge = 3 if array.ndim == 1 else 2 if array.ndim == 2 else 1
     text = np.array2string(array, threshold=10, edgeitems=edge, separator=", ", max_line_width=9999)
@@ -21,12 +26,12 @@ def _brief(part: Any) -> str:
     return text if len(text) <= 200 else f"{text[:196]} ..."
 
 
-def _shown(tensor: ParallelTensor) -> list[tuple[int, Any]]:
+def _shown(tensor: ParallelTensor) -> list[tuple[int, Part]]:
     rows = list(zip(tensor._device.local_ids, tensor._parts))
     return rows[:1] if tensor.replicated else rows[:MOST_ROWS]
 
 
-def _side_by_side(tensor: ParallelTensor, show: Callable[[Any], str]) -> str:
+def _side_by_side(tensor: ParallelTensor, show: Callable[[Part], str]) -> str:
     rows = _shown(tensor)
     before, after = rows[0][0] > 0, rows[-1][0] < tensor._device.size - 1
     return f"<{'|'.join(['...'] * before + [show(part) for _, part in rows] + ['...'] * after)}>"
@@ -48,7 +53,7 @@ def as_repr(tensor: ParallelTensor) -> str:
 def as_format(tensor: ParallelTensor, spec: str = "") -> str:
     """A replicated tensor prints as its value, so that output equals the serial program's."""
 
-    def show(part: Any) -> str:
+    def show(part: Part) -> str:
         if spec and not getattr(part, "ndim", 0):
             return format(to_host(part)[()] if on_gpu(part) else part, spec)
         return str(to_host(part)) if tensor.replicated else _brief(part)

@@ -2,25 +2,18 @@
 
 import importlib
 import sys
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
 
 import numpy as np
 
-from collectives.arrays.devices import Device, assign, on_gpu, to_host
-from collectives.errors import warn
-from parallel_device.core.context import Args, Kwargs
-from parallel_device.core.ops import KEEP_0D, METADATA, Op
-from parallel_device.core.tensor import WEAK, substitute
-
-# CuPy takes only arrays as operands, where NumPy also takes lists and numbers. These functions'
-# leading arguments are not operands, or are sequences of them.
-OWN_ARGUMENTS = frozenset(
-    "zeros ones empty full arange eye identity linspace logspace tri indices concatenate stack "
-    "vstack hstack dstack column_stack block einsum array asarray asanyarray".split()
-)
+from collectives.backend import Device, GpuArray, assign, on_gpu, to_host, warn
+from parallel_device.core.arguments import substitute
+from parallel_device.core.op import Op
+from parallel_device.core.types import WEAK, Args, Kwargs, Part, PyTree, Row
 
 _warned: set[str] = set()
-_twins: dict[Op, Any] = {}
+_cupy_functions: dict[Op, Callable[..., PyTree] | None] = {}
 
 
 class GpuScalar:
@@ -28,15 +21,15 @@ class GpuScalar:
 
     ndim = 0
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: GpuArray) -> None:
         self.array, self.dtype = array, array.dtype
 
 
-def unwrapped(result: Any) -> Any:
+def unwrapped(result: PyTree) -> PyTree:
     return substitute(result, lambda x: x.array if type(x) is GpuScalar else x)
 
 
-def _twin(op: Op, xp: Any) -> Any:
+def _cupy_function(op: Op, xp: ModuleType) -> Callable[..., PyTree] | None:
     """CuPy's function of the same name, or None."""
     if op.ours or op.key is not op.function and not isinstance(op.key, tuple):
         return op.function
@@ -51,59 +44,57 @@ def _twin(op: Op, xp: Any) -> Any:
         home = importlib.import_module(xp.__name__ + module.removeprefix("numpy"))
     except ImportError:
         return None
-    twin = getattr(home, op.function.__name__, None)
-    return None if twin is op.function else twin
+    function_on_gpu = getattr(home, op.function.__name__, None)
+    return None if function_on_gpu is op.function else function_on_gpu
 
 
-def _moved(local: Device, value: Any) -> Any:
+def _moved(local: Device, value: Part) -> Part:
     return local.put(value) if isinstance(value, np.ndarray) or on_gpu(value) else value
 
 
-def _with_host_integers(op: Op, args: Args) -> Args:
+def _with_host_integers(op: Op, args: Row) -> Args:
     """Slice bounds and shapes must be known on the host, so a GPU's integer there is fetched."""
 
-    def fetch(value: Any) -> Any:
+    def fetch(value: Part) -> Part:
         return int(to_host(value)) if on_gpu(value) and not value.ndim else value
 
-    if op.name in ("getitem", "setitem"):
+    if op.indexes:
         items = args[1] if isinstance(args[1], tuple) else (args[1],)
         index = tuple(substitute(item, fetch) if type(item) is slice else item for item in items)
         return (args[0], index, *args[2:])
-    if op.name in ("zeros", "ones", "empty", "full", "eye", "identity") and args:
-        return (substitute(args[0], fetch), *args[1:])
-    return (args[0], *substitute(args[1:], fetch)) if op.bare_name == "reshape" else args
+    fetched = list(args)
+    if op.shape_arguments:
+        fetched[op.shape_arguments] = substitute(args[op.shape_arguments], fetch)
+    return tuple(fetched)
 
 
-def _operands(op: Op, local: Device, args: Args) -> Args:
-    count = op.ufunc.nin if op.ufunc else 0 if op.ours or op.name in OWN_ARGUMENTS else 1
+def _with_array_operands(op: Op, local: Device, args: Row) -> Row:
+    """NumPy takes a list where CuPy needs an array, and outside ufuncs a number too."""
+
+    def is_host_operand(position: int, arg: object) -> bool:
+        number = not op.ufunc and position == 0 and np.isscalar(arg)
+        return position in op.array_operands and (number or isinstance(arg, list | tuple | range))
+
     return tuple(
-        local.put(np.asarray(arg))
-        if (position < count or op.name == "setitem" and position == 2)
-        and (
-            isinstance(arg, list | tuple | range)
-            or not op.ufunc
-            and not position
-            and np.isscalar(arg)
-        )
-        else arg
+        local.put(np.asarray(arg)) if is_host_operand(position, arg) else arg
         for position, arg in enumerate(args)
     )
 
 
-def compute(op: Op, local: Device, args: Args, kwargs: Kwargs) -> Any:
+def compute(op: Op, local: Device, args: Row, kwargs: Kwargs) -> PyTree:
     """The op's result on this GPU. Scalars come wrapped in `GpuScalar`."""
     if op.opaque or op.raw or op.ufunc and all(type(arg) in WEAK for arg in args) and op.method:
         return op.function(*args, **kwargs)  # lengths and shapes stay on the host
-    if op.name in METADATA and op.name not in ("may_share_memory", "shares_memory"):
-        return op.function(*substitute(args, _hollow), **kwargs)
-    if op not in _twins:
-        _twins[op] = None if op.on_host else _twin(op, local.xp)
+    if op.metadata and not op.reads_addresses:
+        return op.function(*substitute(args, _without_data), **kwargs)
+    if op not in _cupy_functions:
+        _cupy_functions[op] = None if op.on_host else _cupy_function(op, local.xp)
     with local.scope():
-        if _twins[op] is not None:
+        if (function := _cupy_functions[op]) is not None:
             try:
                 given = _with_host_integers(op, args)
                 moved, named = substitute((given, kwargs), lambda value: _moved(local, value))
-                result = _twins[op](*_operands(op, local, moved), **named)
+                result = function(*_with_array_operands(op, local, moved), **named)
             except (TypeError, NotImplementedError, AttributeError, ValueError) as error:
                 # CuPy lacks this argument or dtype; or the call is wrong, and NumPy will say so.
                 result = _through_host(op, local, args, kwargs, error)
@@ -114,28 +105,30 @@ def compute(op: Op, local: Device, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def _hollow(value: Any) -> Any:
+def _without_data(value: Part) -> Part:
     """A host array of the same shape and dtype, with no memory behind it."""
     return np.broadcast_to(np.zeros((), value.dtype), value.shape) if on_gpu(value) else value
 
 
-def _mark_scalars(op: Op, args: Args, result: Any) -> Any:
-    def node(array: Any) -> Any:
+def _mark_scalars(op: Op, args: Row, result: PyTree) -> PyTree:
+    def node(array: Part) -> Part:
         if not on_gpu(array) or array.ndim or any(array is arg for arg in args):
             return array
-        if op.name == "getitem":
+        if op.indexes:
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
             # CuPy gives a view of one element, which a later write would change.
             return array if any(item is ... for item in index) else GpuScalar(array.copy())
-        return array if op.bare_name in KEEP_0D or not op.no_alias and op.ours else GpuScalar(array)
+        return array if op.keeps_0d or not op.no_alias and op.ours else GpuScalar(array)
 
     return substitute(result, node)
 
 
-def _through_host(op: Op, local: Device, args: Args, kwargs: Kwargs, why: Exception | None) -> Any:
-    copies: dict[int, Any] = {}
+def _through_host(
+    op: Op, local: Device, args: Row, kwargs: Kwargs, why: Exception | None
+) -> PyTree:
+    copies: dict[int, np.ndarray] = {}
 
-    def fetch(value: Any) -> Any:
+    def fetch(value: Part) -> Part:
         if on_gpu(value) and id(value) not in copies:
             copies[id(value)] = to_host(value)
         return copies.get(id(value), value)
@@ -152,7 +145,7 @@ def _through_host(op: Op, local: Device, args: Args, kwargs: Kwargs, why: Except
         )
         warn(f"CuPy {reason}, so it goes through the host, which waits for the GPU.")
 
-    def store(value: Any) -> Any:
+    def store(value: Part) -> Part:
         if id(value) in written:
             return written[id(value)]
         if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind in "OSUMm":
@@ -163,6 +156,6 @@ def _through_host(op: Op, local: Device, args: Args, kwargs: Kwargs, why: Except
     return substitute(result, store)
 
 
-def module_of(value: Any) -> Any:
+def module_of(value: object) -> ModuleType:
     """NumPy, or CuPy for an array on a GPU."""
     return np if type(value) is np.ndarray or not on_gpu(value) else sys.modules["cupy"]

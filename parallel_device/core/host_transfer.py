@@ -1,21 +1,27 @@
-"""Values that leave the device."""
+"""Host transfers: a tensor's value leaves its device, or is lent to the user's code."""
+
+from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from collectives.arrays.devices import device_of_array, on_gpu, to_host
+from collectives.backend import Array, device_of_array, on_gpu, to_host
 from parallel_device.core.context import LAYERS, LOCAL_VIEW
-from parallel_device.core.tensor import WEAK, ParallelTensor, is_scalar, varying_error
+from parallel_device.core.errors import varying_error
+from parallel_device.core.types import WEAK, Part
+
+if TYPE_CHECKING:
+    from parallel_device.core.tensor import ParallelTensor
 
 MOST_DEFERRED = 1024
 
-_deferred: deque[tuple[Callable[[Any], None], Any]] = deque()
+_deferred: deque[tuple[Callable[[np.ndarray], None], Array]] = deque()
 
 
-def check_when_read(check: Callable[[Any], None], evidence: Any) -> None:
+def check_when_read(check: Callable[[np.ndarray], None], evidence: Array) -> None:
     """Call `check` with `evidence` on the host: now, or for a GPU array at the next read, so that
     the host needn't wait. A program that never reads waits once for many checks."""
     if not on_gpu(evidence):
@@ -36,21 +42,18 @@ def run_deferred_checks() -> None:
 
 
 def escape(tensor: ParallelTensor, how: str) -> None:
+    """Tell the layers that this value is going where they can't follow it."""
     for layer in LAYERS.get():
         layer.escape(tensor, how)
 
 
-def to_host_value(tensor: ParallelTensor, how: str, smooth: bool = True) -> Any:
-    """A copy of a replicated tensor, as NumPy would hold it. What isn't `smooth`, like `bool`,
-    has no gradient to lose."""
-    if smooth:
+def to_host_value(tensor: ParallelTensor, how: str, differentiable: bool = True) -> Part:
+    """A copy of a replicated tensor, as NumPy would hold it. `how` names the conversion in errors.
+    One that isn't `differentiable`, like `bool`, has no gradient to lose."""
+    if differentiable:
         escape(tensor, how)
     local_view, index = LOCAL_VIEW.get(), 0
-    if (
-        local_view is not None
-        and local_view is not tensor._device
-        and local_view.team is tensor._device.team
-    ):
+    if local_view is not None and local_view.whole is tensor._device:
         index = tensor._device.local_ids.index(
             local_view.local_ids[0]
         )  # closed over, in device.run
@@ -59,7 +62,7 @@ def to_host_value(tensor: ParallelTensor, how: str, smooth: bool = True) -> Any:
     run_deferred_checks()
     part = tensor._parts[index]
     if on_gpu(part):
-        value = to_host(part)[()] if is_scalar(tensor) else to_host(part)
+        value = to_host(part)[()] if tensor._is_scalar else to_host(part)
     else:
         value = part.copy(order="K") if isinstance(part, np.ndarray) else part
     for layer in LAYERS.get():
@@ -67,7 +70,7 @@ def to_host_value(tensor: ParallelTensor, how: str, smooth: bool = True) -> Any:
     return value
 
 
-def lend(part: Any, writable: bool) -> Any:
+def lend(part: Part, writable: bool) -> Array:
     """A component as an array for the user's own code. Writing must not break a replica."""
     if type(part) in WEAK or isinstance(part, np.generic):
         part = np.array(part)

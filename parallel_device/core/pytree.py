@@ -1,4 +1,4 @@
-"""Nests of tuples, lists, dicts and named tuples, and the arrays at their leaves."""
+"""Pytrees, which the manual calls nests: tuples, lists, dicts and named tuples of arrays."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
-from collectives.arrays.devices import on_gpu
-from parallel_device.core.tensor import WEAK, ParallelTensor
+from collectives.backend import on_gpu
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import WEAK, PyTree
 
 
-def _only_numbers(items: list[Any]) -> bool:
+def _only_numbers(items: list[object]) -> bool:
     return all(
         type(item) in WEAK
         or isinstance(item, np.number | np.bool_)
@@ -20,14 +21,14 @@ def _only_numbers(items: list[Any]) -> bool:
     )
 
 
-def is_array_list(value: Any) -> bool:
+def is_array_list(value: object) -> bool:
     """A list that holds only numbers, at any depth, is an array and not a nest."""
     if type(value) is not list or (value and type(value[0]) is ParallelTensor):
         return False
     return _only_numbers(value)
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     return (
         type(value) is ParallelTensor or isinstance(value, np.ndarray | np.generic) or on_gpu(value)
     )
@@ -36,11 +37,11 @@ def is_array(value: Any) -> bool:
 class Structure(NamedTuple):
     """A nest without its leaves. Leaves are listed by path, whatever the order of dict keys."""
 
-    spec: Any  # None for a bare leaf
+    spec: optree.PyTreeSpec | None  # None for a bare leaf
     order: tuple[int, ...] | None  # from that listing to optree's, if they differ
     paths: tuple[str, ...]
 
-    def build(self, leaves: Sequence[Any]) -> Any:
+    def build(self, leaves: Sequence[object]) -> PyTree:
         if self.spec is None:
             return leaves[0]
         if self.order is not None:
@@ -52,13 +53,13 @@ BARE = Structure(None, None, ("",))
 
 
 @lru_cache(maxsize=256)
-def _listing(spec: Any) -> tuple[tuple[int, ...] | None, tuple[str, ...]]:
+def _listing(spec: optree.PyTreeSpec) -> tuple[tuple[int, ...] | None, tuple[str, ...]]:
     paths = ["".join(f"[{key!r}]" for key in path) for path in spec.paths()]
     order = sorted(range(len(paths)), key=lambda index: (len(paths[index]), paths[index]))
     return None if order == sorted(order) else tuple(order), tuple(paths[index] for index in order)
 
 
-def flatten(nest: Any) -> tuple[list[Any], Structure]:
+def flatten(nest: PyTree) -> tuple[list[Any], Structure]:
     if type(nest) is ParallelTensor or type(nest) is np.ndarray:
         return [nest], BARE
     leaves, spec = optree.tree_flatten(nest, is_leaf=is_array_list)
@@ -68,12 +69,12 @@ def flatten(nest: Any) -> tuple[list[Any], Structure]:
     return [leaves[index] for index in order] if order else leaves, Structure(spec, order, paths)
 
 
-def map_nest(function: Callable[[Any], Any], nest: Any) -> Any:
+def map_nest(function: Callable[[Any], object], nest: PyTree) -> PyTree:
     leaves, structure = flatten(nest)
     return structure.build([function(leaf) for leaf in leaves])
 
 
-def flatten_like(structure: Structure, nest: Any, what: str) -> list[Any]:
+def flatten_like(structure: Structure, nest: PyTree, what: str) -> list[Any]:
     """The leaves of a nest that must have this structure."""
     leaves, found = flatten(nest)
     if found.paths != structure.paths and structure.spec is not None:

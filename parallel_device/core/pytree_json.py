@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from parallel_device.core.pytree import is_array_list
+from parallel_device.core.types import Json, PyTree
 
 DEEPEST = 100
 
 
-def outline(nest: Any, leaf: Callable[[Any, str], Any], arrays: bool, path: str = "") -> Any:
+def encode(nest: PyTree, leaf: Callable[[Any, str], object], arrays: bool, path: str = "") -> Json:
     """`leaf(value, path)` says what stands for a leaf. With `arrays`, a list of numbers is one."""
     if path.count("[") > DEEPEST:
         raise ValueError(f"The nest is more than {DEEPEST} levels deep, or holds itself.")
@@ -22,12 +23,11 @@ def outline(nest: Any, leaf: Callable[[Any, str], Any], arrays: bool, path: str 
         if wrong := [key for key in keys if not isinstance(key, str | int)]:
             raise TypeError(f"Keys must be strings or integers, but tree{path} has {wrong[0]!r}.")
         items = [
-            outline(item, leaf, arrays, f"{path}[{key!r}]")
-            for key, item in zip(keys, nest.values())
+            encode(item, leaf, arrays, f"{path}[{key!r}]") for key, item in zip(keys, nest.values())
         ]
         return {"type": "dict", "keys": keys, "items": items}
     if isinstance(nest, tuple | list) and not (arrays and is_array_list(nest)):
-        items = [outline(item, leaf, arrays, f"{path}[{index}]") for index, item in enumerate(nest)]
+        items = [encode(item, leaf, arrays, f"{path}[{index}]") for index, item in enumerate(nest)]
         if fields := getattr(nest, "_fields", None):
             return {"type": "namedtuple", "keys": list(fields), "items": items}
         return {"type": "list" if isinstance(nest, list) else "tuple", "items": items}
@@ -35,19 +35,19 @@ def outline(nest: Any, leaf: Callable[[Any, str], Any], arrays: bool, path: str 
 
 
 @lru_cache(maxsize=256)
-def _record(fields: tuple[str, ...]) -> Any:
+def _record(fields: tuple[str, ...]) -> Callable[..., tuple[object, ...]]:
     if not all(field.isidentifier() and not keyword.iskeyword(field) for field in fields):
         raise ValueError(f"{fields} are not field names")
     return namedtuple("Record", fields, rename=True)
 
 
-def restore(node: Any, leaf: Callable[[Any], Any]) -> Any:
-    """The nest of an outline. A malformed one raises ValueError, KeyError or TypeError."""
+def decode(node: Json, leaf: Callable[[Any], object]) -> PyTree:
+    """The nest that `encode` described. If malformed: ValueError, KeyError or TypeError."""
     if node["type"] == "leaf":
         return leaf(node["leaf"])
     if not isinstance(node["items"], list):
         raise TypeError("items must be a list")
-    items = [restore(item, leaf) for item in node["items"]]
+    items = [decode(item, leaf) for item in node["items"]]
     if node["type"] in ("dict", "namedtuple"):
         keys = node["keys"]
         if not isinstance(keys, list) or not all(isinstance(key, str | int) for key in keys):
@@ -62,7 +62,7 @@ def restore(node: Any, leaf: Callable[[Any], Any]) -> Any:
     return {"list": list, "tuple": tuple}[node["type"]](items)
 
 
-def leaves_of(node: Any) -> Iterator[Any]:
+def leaves_of(node: Json) -> Iterator[Json]:
     if node["type"] == "leaf":
         yield node["leaf"]
     for item in node.get("items", ()):

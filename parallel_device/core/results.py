@@ -1,44 +1,35 @@
 """Turns what an op gave on each component into tensors, and finds which of them are views."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from collectives.arrays.devices import on_gpu
-from parallel_device.core.base_device import BaseParallelDevice
+from collectives.backend import Array, on_gpu
+from parallel_device.core.arguments import rebuild
 from parallel_device.core.context import LAYERS
+from parallel_device.core.errors import VaryingError, varying_error
 from parallel_device.core.gpu import GpuScalar
-from parallel_device.core.ops import METADATA, Op
-from parallel_device.core.tensor import (
-    WEAK,
-    ParallelTensor,
-    PerDevice,
-    VaryingError,
-    common,
-    new_tensor,
-    rebuild,
-    storage_of,
-    varying_error,
-)
+from parallel_device.core.op import Op
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import ParallelTensor, common, new_tensor, owner, storage_of
+from parallel_device.core.types import WEAK, Part, PyTree
+
+if TYPE_CHECKING:
+    from parallel_device.core.base_device import BaseParallelDevice
 
 _ARRAYS = (np.ndarray, np.generic, GpuScalar)
 
 
-def owner(array: Any) -> Any:
-    """The object whose memory an array uses."""
-    while (base := getattr(array, "base", None)) is not None:
-        array = base
-    return array
-
-
-def dtype_label(array: Any) -> str:
+def dtype_label(array: Array | ParallelTensor) -> str:
     """What components must agree on. Byte order, and the length of strings, may differ."""
     dtype = array.dtype
     return "text" if dtype.kind in "SU" else str(dtype) if dtype.names else dtype.name
 
 
-def _differ(op: Op, what: str, values: Sequence[Any]) -> VaryingError:
+def _differ(op: Op, what: str, values: Sequence[object]) -> VaryingError:
     return VaryingError(
         f"{op.bare_name} gave results that differ in {what} on the local components: "
         f"{', '.join(map(str, values))}. Make them alike, or put this code in device.run."
@@ -48,12 +39,12 @@ def _differ(op: Op, what: str, values: Sequence[Any]) -> VaryingError:
 def pack_results(
     device: BaseParallelDevice,
     op: Op,
-    results: list[Any],
+    results: list[PyTree],
     varying: bool,
     tensors: Sequence[ParallelTensor],
-    hosts: Sequence[Any],
-    targets: Sequence[Any] = (),
-) -> Any:
+    hosts: Sequence[Array],
+    targets: Sequence[object] = (),
+) -> PyTree:
     """`tensors` and `hosts` are the arrays among the op's arguments; `targets` were written."""
     first = results[0]
     if op.opaque:
@@ -70,8 +61,8 @@ def pack_results(
             first,
             [pack_results(device, op, list(c), varying, tensors, hosts, targets) for c in columns],
         )
-    if op.name in METADATA:
-        for layer in LAYERS.get() if op.name in ("shape", "size", "einsum_path") else ():
+    if op.metadata:
+        for layer in LAYERS.get() if op.reads_shape else ():
             for tensor in tensors:
                 layer.read_shape(tensor)
         return common(device, results) if type(first) in WEAK else first
@@ -91,11 +82,11 @@ def pack_results(
 def _pack_arrays(
     device: BaseParallelDevice,
     op: Op,
-    parts: list[Any],
+    parts: list[Part],
     varying: bool,
     tensors: Sequence[ParallelTensor],
-    hosts: Sequence[Any],
-    targets: Sequence[Any],
+    hosts: Sequence[Array],
+    targets: Sequence[object],
 ) -> ParallelTensor:
     first = parts[0]
     for target in targets:
@@ -130,9 +121,9 @@ def freeze(tensor: ParallelTensor) -> ParallelTensor:
 
 
 def link_views(
-    result: ParallelTensor, tensors: Sequence[ParallelTensor], hosts: Sequence[Any]
+    result: ParallelTensor, tensors: Sequence[ParallelTensor], hosts: Sequence[Array]
 ) -> ParallelTensor:
-    """A view of a tensor shares its `Memory`. A view of a host array is copied instead: the
+    """A view of a tensor shares its `Storage`. A view of a host array is copied instead: the
     components would otherwise all be the same memory."""
     parts = result._parts
     for index, part in enumerate(parts):

@@ -1,55 +1,89 @@
-"""The ParallelTensor's state. `methods` gives it NumPy's operators, methods and attributes."""
+"""ParallelTensor. Whatever computes is an `Op`, which the tensor gives to its device to apply."""
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from __future__ import annotations
+
+import importlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from parallel_device.core import display, numpy_ops
+from parallel_device.core.array_views import Flags, Flat
 from parallel_device.core.context import LAYERS
+from parallel_device.core.errors import VaryingError
+from parallel_device.core.host_transfer import escape, to_host_value
+from parallel_device.core.numpy_ops import GETITEM, SETITEM, function_op
+from parallel_device.core.op import Op
+from parallel_device.core.state import Storage
+from parallel_device.core.types import WEAK, Args, Kwargs, Part
 
 if TYPE_CHECKING:
     from parallel_device.core.base_device import BaseParallelDevice
 
-WEAK = frozenset((int, float, complex, bool))
-_INERT = WEAK | {str, type(None)}
+    Unary = Callable[["ParallelTensor"], "ParallelTensor"]
+    Binary = Callable[["ParallelTensor", object], "ParallelTensor"]
 
 
-class VaryingError(TypeError):
-    """One value was needed, and the devices may each hold another."""
+def _like_ndarrays(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    method.__name__, method.__doc__ = name, getattr(np.ndarray, name).__doc__
+    return method
 
-    __module__ = "parallel_device"
+
+def _unary(name: str, ufunc: np.ufunc) -> Unary:
+    op = numpy_ops.operator_op(name, ufunc)
+    return _like_ndarrays(f"__{name}__", lambda self: self._device.apply(op, (self,)))
 
 
-def varying_error(how: str) -> VaryingError:
-    return VaryingError(
-        f"{how} needs one value, but this tensor varies across devices. Combine the devices' "
-        "values with par.all_reduce or device.unshard, take the local ones with device.unpack, or "
-        "put code that depends on a device's own data in device.run."
+def _binary(name: str, op: Op) -> Binary:
+    def method(self: ParallelTensor, other: object) -> ParallelTensor:
+        if type(other) is not ParallelTensor and getattr(other, "__array_ufunc__", True) is None:
+            return NotImplemented
+        return self._device.apply(op, (self, other))
+
+    return _like_ndarrays(f"__{name}__", method)
+
+
+def _comparison(name: str, ufunc: np.ufunc) -> Binary:
+    return _binary(name, numpy_ops.operator_op(name, ufunc))
+
+
+def _arithmetic(name: str, ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
+    """The operator, the reflected one, and the one in place. On a scalar that rebinds."""
+    op = numpy_ops.operator_op(name, ufunc)
+    in_place = numpy_ops.in_place_op(name, op)
+    return (
+        _binary(name, op),
+        _like_ndarrays(f"__r{name}__", lambda self, other: self._device.apply(op, (other, self))),
+        _like_ndarrays(
+            f"__i{name}__",
+            lambda self, x: self._device.apply(op if self._is_scalar else in_place, (self, x)),
+        ),
     )
 
 
-class Storage:
-    """What a tensor shares with its views. Most tensors never need one."""
+def _attribute(name: str, function: Callable[..., object], settable: bool = False) -> Any:
+    op = numpy_ops.attribute_op(name, function)
 
-    __slots__ = ("frozen", "replica", "saved", "varying", "version")
+    def assign(self: ParallelTensor, value: object) -> None:
+        self._device.apply(op, (self,))[...] = value
 
-    def __init__(self, replica: bool) -> None:
-        self.varying = False  # something varying was written here
-        self.replica = replica  # it was made for a replicated tensor
-        self.version = 0  # counts writes
-        self.saved = False  # a tape has kept it for a gradient
-        self.frozen = False  # a 0-d GPU array that stands for a NumPy scalar
+    return property(lambda self: self._device.apply(op, (self,)), assign if settable else None)
 
 
-class PerDevice:
-    """A Python value for each local component, such as its shape or its generator."""
+def _forwarded(name: str) -> Callable[..., Any]:
+    op = numpy_ops.method_op(name)
+    return _like_ndarrays(name, lambda *args, **kwargs: args[0]._device.apply(op, args, kwargs))
 
-    __slots__ = ("fixed", "values", "varying")
 
-    def __init__(self, values: list[Any], varying: bool = False) -> None:
-        self.values = values
-        self.varying = varying
-        self.fixed = True  # False if a replay may compute other values
+def _on_host_copy(name: str) -> Callable[..., Any]:
+    def method(self: ParallelTensor, *args: object, **kwargs: object) -> object:
+        return getattr(np.asarray(to_host_value(self, f".{name}()")), name)(*args, **kwargs)
+
+    return _like_ndarrays(name, method)
 
 
 class ParallelTensor:
@@ -58,17 +92,18 @@ class ParallelTensor:
     Make one with `device.shard`, `pack` or `replicate`, or with `parallel_device.numpy`.
     """
 
-    __slots__ = ("__weakref__", "_device", "_storage", "_parts", "_varying")
+    __slots__ = ("__weakref__", "_device", "_parts", "_storage", "_varying")
     __module__ = "parallel_device"
 
-    # A part is an array, a NumPy scalar, or a Python number (which keeps its weak typing).
-    _parts: list[Any]
-    _device: "BaseParallelDevice"
-    _varying: bool
+    _parts: list[Part]  # one for each local component
+    _device: BaseParallelDevice
+    _varying: bool  # when it was made; its storage knows of later writes
     _storage: Storage | None
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("Make tensors with device.shard, device.pack or parallel_device.numpy.")
+
+    # ---- What it is ----
 
     @property
     def replicated(self) -> bool:
@@ -76,7 +111,7 @@ class ParallelTensor:
         return not (self._varying or (self._storage is not None and self._storage.varying))
 
     @property
-    def device(self) -> Any:
+    def device(self) -> BaseParallelDevice:
         return self._device
 
     @property
@@ -94,11 +129,16 @@ class ParallelTensor:
         shapes = self._measure("shape", ())
         if shapes.count(shapes[0]) == len(shapes):
             return shapes[0]
-        return tuple(common(self._device, list(lengths)) for lengths in zip(*shapes))
+        return tuple(self._common(lengths) for lengths in zip(*shapes))
+
+    @shape.setter
+    def shape(self, shape: tuple[int, ...]) -> None:
+        escape(self, "Assigning to .shape")
+        self._parts = np.reshape(self, shape, copy=False)._parts  # type: ignore[attr-defined]
 
     @property
     def size(self) -> Any:
-        return common(self._device, self._measure("size", 1))
+        return self._common(self._measure("size", 1))
 
     @property
     def nbytes(self) -> Any:
@@ -109,60 +149,218 @@ class ParallelTensor:
         return self.dtype.itemsize
 
     @property
-    def strides(self) -> tuple[Any, ...]:
-        return tuple(common(self._device, list(s)) for s in zip(*self._measure("strides", ())))
+    def strides(self) -> tuple[int | ParallelTensor, ...]:
+        return tuple(self._common(steps) for steps in zip(*self._measure("strides", ())))
 
-    def _measure(self, name: str, default: Any) -> list[Any]:
+    @property
+    def flags(self) -> Flags:
+        return Flags(self)
+
+    @property
+    def base(self) -> ParallelTensor | None:
+        bases = [owner(part) for part in self._parts]
+        if all(a is b for a, b in zip(bases, self._parts)) or not hasattr(bases[0], "dtype"):
+            return None
+        base = new_tensor(self._device, bases, self._varying)
+        base._storage = self._storage
+        return base
+
+    @property
+    def _is_scalar(self) -> bool:
+        """Whether NumPy would have an immutable scalar here."""
+        part = self._parts[0]
+        if type(part) is np.ndarray:
+            return False
+        frozen = self._storage is not None and self._storage.frozen and not self.ndim
+        return frozen or type(part) in WEAK or isinstance(part, np.generic)
+
+    def _measure(self, name: str, default: object) -> list[Any]:
         for layer in LAYERS.get():
             layer.read_shape(self)
         return [getattr(part, name, default) for part in self._parts]
 
+    def _common(self, numbers: Sequence[int]) -> int | ParallelTensor:
+        return common(self._device, list(numbers))
+
+    # ---- Operators ----
+
+    __add__, __radd__, __iadd__ = _arithmetic("add", np.add)
+    __sub__, __rsub__, __isub__ = _arithmetic("sub", np.subtract)
+    __mul__, __rmul__, __imul__ = _arithmetic("mul", np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic("truediv", np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic("floordiv", np.floor_divide)
+    __mod__, __rmod__, __imod__ = _arithmetic("mod", np.remainder)
+    __pow__, __rpow__, __ipow__ = _arithmetic("pow", np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic("matmul", np.matmul)
+    __and__, __rand__, __iand__ = _arithmetic("and", np.bitwise_and)
+    __or__, __ror__, __ior__ = _arithmetic("or", np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _arithmetic("xor", np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic("lshift", np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic("rshift", np.right_shift)
+    __lt__, __le__ = _comparison("lt", np.less), _comparison("le", np.less_equal)
+    __gt__, __ge__ = _comparison("gt", np.greater), _comparison("ge", np.greater_equal)
+    __eq__: Any = _comparison("eq", np.equal)
+    __ne__: Any = _comparison("ne", np.not_equal)
+    __neg__, __pos__ = _unary("neg", np.negative), _unary("pos", np.positive)
+    __abs__, __invert__ = _unary("abs", np.absolute), _unary("invert", np.invert)
+
+    def __divmod__(self, other: object) -> tuple[ParallelTensor, ParallelTensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: object) -> tuple[ParallelTensor, ParallelTensor]:
+        return other // self, other % self
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is not None:
+            return np.round(self, digits)
+        if self.replicated:
+            return round(to_host_value(self, "round()", differentiable=False))
+        return np.rint(self).astype(int)
+
+    # ---- Indexing, views and copies. The loop below the class adds ndarray's other methods. ----
+
+    T, mT = _attribute("T", np.transpose), _attribute("mT", np.matrix_transpose)
+    real, imag = _attribute("real", np.real, True), _attribute("imag", np.imag, True)
+
+    @property
+    def flat(self) -> Flat:
+        return Flat(self)
+
+    @flat.setter
+    def flat(self, value: object) -> None:
+        Flat(self)[:] = value
+
+    def __getitem__(self, index: object) -> ParallelTensor:
+        return self._device.apply(GETITEM, (self, index))
+
+    def __setitem__(self, index: object, value: object) -> None:
+        self._device.apply(SETITEM, (self, index, value))
+
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("len() of unsized object")
-        if isinstance(length := self.shape[0], ParallelTensor):
+        if type(length := self.shape[0]) is ParallelTensor:
             raise VaryingError(
                 f"len() needs one int, but the local components have lengths {length._parts}. Use "
                 "x.shape[0] in arithmetic, or par.all_reduce(x.shape[0]) for the whole length."
             )
         return length
 
-    def __iter__(self) -> Iterator["ParallelTensor"]:
+    def __iter__(self) -> Iterator[ParallelTensor]:
         if not self.ndim:
             raise TypeError("iteration over a 0-d array")
         return (self[index] for index in range(len(self)))
 
+    def __contains__(self, value: object) -> bool:
+        return bool((self == value).any())
+
+    def __copy__(self) -> ParallelTensor:
+        return self.copy(order="K")
+
+    def __deepcopy__(self, memo: object) -> ParallelTensor:
+        return self.copy(order="K")
+
+    # ---- NumPy's dispatch protocols ----
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> Any:
+        op = (
+            function_op(ufunc) if method == "__call__" else numpy_ops.ufunc_method_op(ufunc, method)
+        )
+        return self._device.apply(op, args, kwargs)
+
+    def __array_function__(
+        self, function: Callable[..., object], types: object, args: Args, kwargs: Kwargs
+    ) -> Any:
+        return self._device.apply(function_op(function), tuple(args), kwargs, self._device)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
+        return importlib.import_module("parallel_device.numpy")
+
+    def to_device(self, device: object, /, *, stream: object = None) -> Self:
+        if device is not self._device and device != "cpu":
+            raise ValueError("A tensor stays on its device. Use other.shard(device.unshard(t)).")
+        return self
+
+    # ---- Leaving the device. These give a copy, and need a replicated tensor. ----
+
+    item, tolist, tobytes = _on_host_copy("item"), _on_host_copy("tolist"), _on_host_copy("tobytes")
+    tofile, dump, dumps = _on_host_copy("tofile"), _on_host_copy("dump"), _on_host_copy("dumps")
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        how = "Conversion to a NumPy array (numpy.asarray, or a host array's write)"
+        value = to_host_value(self, how)
+        if copy is False:
+            raise ValueError(
+                "A tensor leaves its device only as a copy. For views, use device.unpack."
+            )
+        return np.asarray(value, dtype)
+
+    def __float__(self) -> float:
+        return float(to_host_value(self, "float()"))
+
+    def __complex__(self) -> complex:
+        return complex(to_host_value(self, "complex()"))
+
+    def __int__(self) -> int:
+        return int(to_host_value(self, "int()", differentiable=False))
+
+    def __bool__(self) -> bool:
+        return bool(to_host_value(self, "bool(), as in `if` or `while`,", differentiable=False))
+
+    def __index__(self) -> int:
+        how = "Use as a Python int, as in range(),"
+        return operator.index(to_host_value(self, how, differentiable=False))
+
+    def __hash__(self) -> int:
+        if not self._is_scalar:
+            raise TypeError("unhashable type: 'ParallelTensor'")
+        return hash(to_host_value(self, "hash()", differentiable=False))
+
+    def __reduce__(self) -> str | Args:
+        """It pickles as its value."""
+        array = np.asarray(to_host_value(self, "Pickling"))
+        return (operator.getitem, (array, ())) if self._is_scalar else array.__reduce__()
+
+    def __dlpack__(self, **options: Any) -> object:
+        return np.asarray(self).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    @property
+    def data(self) -> memoryview:
+        return np.asarray(self).data.toreadonly()
+
+    @property
+    def ctypes(self) -> object:
+        return np.asarray(self).ctypes
+
+    # ---- Showing ----
+
+    __repr__, _repr_html_ = display.as_repr, display.as_html
+    __str__ = __format__ = display.as_format
+
     if TYPE_CHECKING:
 
-        def _any(self, other: Any) -> "ParallelTensor": ...
-        def _one(self) -> "ParallelTensor": ...
-
-        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = _any
-        __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _any
-        __matmul__ = __rmatmul__ = __and__ = __rand__ = __or__ = __ror__ = __xor__ = _any
-        __rxor__ = __lshift__ = __rshift__ = __lt__ = __le__ = __gt__ = __ge__ = __getitem__ = _any
-        __neg__ = __pos__ = __abs__ = __invert__ = _one
-        T: "ParallelTensor"
-
-        def __eq__(self, other: object) -> Any: ...
-        def __ne__(self, other: object) -> Any: ...
-        def __setitem__(self, index: Any, value: Any) -> None: ...
-        def __float__(self) -> float: ...
-        def __index__(self) -> int: ...
-        def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray: ...
         def __getattr__(self, name: str) -> Any: ...
 
+
+for _name in dir(np.ndarray):
+    if not (_name.startswith("_") or hasattr(ParallelTensor, _name)):
+        if callable(getattr(np.ndarray, _name)):
+            setattr(ParallelTensor, _name, _forwarded(_name))
 
 _allocate = object.__new__
 
 
-def new_tensor(device: "BaseParallelDevice", parts: list[Any], varying: bool) -> ParallelTensor:
+def new_tensor(device: BaseParallelDevice, parts: list[Part], varying: bool) -> ParallelTensor:
     tensor = _allocate(ParallelTensor)
     tensor._parts, tensor._device, tensor._varying, tensor._storage = parts, device, varying, None
     return tensor
 
 
-def common(device: "BaseParallelDevice", numbers: list[Any]) -> Any:
+def common(device: BaseParallelDevice, numbers: list[int]) -> int | ParallelTensor:
     """The number, if all local components have the same; else a per-device one."""
     same = numbers.count(numbers[0]) == len(numbers)
     return numbers[0] if same else new_tensor(device, numbers, True)
@@ -175,55 +373,12 @@ def storage_of(tensor: ParallelTensor) -> Storage:
 
 
 def version_of(tensor: ParallelTensor) -> int:
-    """How often the tensor's memory has been written."""
+    """How often the tensor's storage has been written."""
     return tensor._storage.version if tensor._storage else 0
 
 
-def is_scalar(tensor: ParallelTensor) -> bool:
-    """Whether NumPy would have an immutable scalar here."""
-    part = tensor._parts[0]
-    if type(part) is np.ndarray:
-        return False
-    frozen = tensor._storage is not None and tensor._storage.frozen and not tensor.ndim
-    return frozen or type(part) in WEAK or isinstance(part, np.generic)
-
-
-def find(value: Any, found: list[Any]) -> list[Any]:
-    """Add the tensors and `Each`es in an argument to `found`, in order."""
-    kind = type(value)
-    if kind is ParallelTensor or kind is PerDevice:
-        found.append(value)
-    elif isinstance(value, (tuple, list)):
-        for item in value:
-            if type(item) is ParallelTensor:
-                found.append(item)
-            elif type(item) not in _INERT:
-                find(item, found)
-    elif kind is slice:
-        find((value.start, value.stop, value.step), found)
-    elif kind is dict:
-        find(list(value.values()), found)
-    return found
-
-
-def tensors_in(value: Any) -> list[ParallelTensor]:
-    return [item for item in find(value, []) if type(item) is ParallelTensor]
-
-
-def rebuild(model: Any, items: list[Any]) -> Any:
-    """A list, tuple or named tuple of the same kind as `model`."""
-    return type(model)(*items) if hasattr(model, "_fields") else type(model)(items)
-
-
-def substitute(value: Any, change: Callable[[Any], Any]) -> Any:
-    """An argument with `change` applied to whatever in it is not a container."""
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return kind([substitute(item, change) for item in value])
-    if kind is slice:
-        return slice(*substitute((value.start, value.stop, value.step), change))
-    if kind is dict:
-        return {key: substitute(item, change) for key, item in value.items()}
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return rebuild(value, [substitute(item, change) for item in value])
-    return change(value)
+def owner(array: Part) -> Part:
+    """The object whose memory an array uses."""
+    while (base := getattr(array, "base", None)) is not None:
+        array = base
+    return array

@@ -3,14 +3,14 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING
 
-from parallel_device.numpy._wrappers import mirror as _mirror
+from parallel_device.numpy._wrappers import wrap_module as _wrap_module
 
 if TYPE_CHECKING:
     from numpy import *  # noqa: F403
 else:
     from parallel_device.numpy._objects import c_, mgrid, ndarray, ogrid, r_, vectorize  # noqa: F401
 
-    _mirror("numpy", globals())
+    _wrap_module("numpy", globals())
     _from_numpy = globals()["__getattr__"]
 
     def __getattr__(name: str) -> object:

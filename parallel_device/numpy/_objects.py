@@ -4,17 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device.core.ops import Op, function_op
-from parallel_device.core.tensor import ParallelTensor, is_scalar
+from parallel_device.core.numpy_ops import function_op
+from parallel_device.core.op import Op
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import PyTree
 from parallel_device.numpy._wrappers import call
 
 
 class _ArrayType(type):
-    def __instancecheck__(cls, value: Any) -> bool:
+    """Makes `ndarray` stand for NumPy's class in isinstance, issubclass and ==."""
+
+    def __instancecheck__(cls, value: object) -> bool:
         if cls is not ndarray:
             return super().__instancecheck__(value)
         return (
-            not is_scalar(value) if type(value) is ParallelTensor else isinstance(value, np.ndarray)
+            not value._is_scalar if type(value) is ParallelTensor else isinstance(value, np.ndarray)
         )
 
     def __subclasscheck__(cls, kind: type) -> bool:
@@ -43,7 +47,7 @@ class ndarray(np.ndarray, metaclass=_ArrayType):
 class vectorize(np.vectorize):
     """As numpy.vectorize, and it takes tensors."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         plain = super().__call__
         if self.pyfunc is np._NoValue:
             return plain(*args, **kwargs)  # used as a decorator with arguments
@@ -51,12 +55,14 @@ class vectorize(np.vectorize):
 
 
 class _Indexer:
+    """`r_`, `c_`, `mgrid` or `ogrid`: called by indexing."""
+
     def __init__(self, name: str) -> None:
         original = getattr(np, name)
         self._op = Op(name, original.__getitem__, on_host=True)
         self.__doc__ = original.__doc__
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> PyTree:
         return call(self._op, self._op.function, (index,), {})
 
 

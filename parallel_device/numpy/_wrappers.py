@@ -1,4 +1,4 @@
-"""Makes a module that has all the names of one of NumPy's, with its functions forwarded."""
+"""Wrappers of NumPy's functions and ufuncs, which make tensors inside a device."""
 
 import functools
 import importlib
@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device.core import ops
+from parallel_device.core.arguments import substitute, tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.context import CURRENT, LOCAL_VIEW, Args, Kwargs, setting
+from parallel_device.core.context import CURRENT, LOCAL_VIEW, setting
 from parallel_device.core.dispatch import apply
-from parallel_device.core.tensor import ParallelTensor, substitute, tensors_in
+from parallel_device.core.numpy_ops import function_op, ufunc_method_op
+from parallel_device.core.op import Op
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import Args, Kwargs, PyTree
 from parallel_device.spmd.sharding import on_device
 
 DUNDERS = ("__version__", "__array_api_version__", "__array_namespace_info__")
@@ -25,7 +28,7 @@ def _has_tensor(args: Args, kwargs: Kwargs) -> bool:
     return bool(tensors_in((args, kwargs)))
 
 
-def call(op: ops.Op, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+def call(op: Op, function: Callable[..., PyTree], args: Args, kwargs: Kwargs) -> PyTree:
     """What `parallel_device.numpy` does for a call of NumPy's `function`."""
     device = CURRENT.get()
     if kwargs and isinstance(kwargs.get("device"), BaseParallelDevice):
@@ -39,7 +42,7 @@ def call(op: ops.Op, function: Callable[..., Any], args: Args, kwargs: Kwargs) -
         if local_view is None or not local_view.gpus:
             return function(*args, **kwargs)
         return substitute(apply(op, args, kwargs, local_view), _only_part)
-    if op.name in ops.MAKERS:
+    if op.creates:
         return apply(op, args, kwargs, device)
     # Once, on the host: it may read a file, use up an iterator, or write into a host array.
     with setting(CURRENT, None):
@@ -47,25 +50,25 @@ def call(op: ops.Op, function: Callable[..., Any], args: Args, kwargs: Kwargs) -
     return to_device(device, result, op.written(args, kwargs))
 
 
-def _only_part(value: Any) -> Any:
+def _only_part(value: object) -> object:
     return value._parts[0] if type(value) is ParallelTensor else value
 
 
-def to_device(device: BaseParallelDevice, result: Any, keep: list[Any]) -> Any:
+def to_device(device: BaseParallelDevice, result: PyTree, keep: list[object]) -> PyTree:
     """The arrays in a result as replicated tensors, but for those to `keep`."""
 
-    def place(value: Any) -> Any:
+    def put(value: object) -> object:
         plain = type(value) is np.ndarray or isinstance(value, np.number | np.bool_)
         return on_device(device, value) if plain and not any(value is k for k in keep) else value
 
-    return result if isinstance(result, dict) else substitute(result, place)
+    return result if isinstance(result, dict) else substitute(result, put)
 
 
-def forwarded(function: Callable[..., Any]) -> Callable[..., Any]:
-    op = ops.function_op(function)
+def forwarded(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    op = function_op(function)
 
     @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> PyTree:
         return call(op, function, args, kwargs)
 
     return wrapper
@@ -75,14 +78,14 @@ class Ufunc:
     """A ufunc that makes tensors inside a device."""
 
     def __init__(self, ufunc: np.ufunc) -> None:
-        self._ufunc, self._op = ufunc, ops.function_op(ufunc)
+        self._ufunc, self._op = ufunc, function_op(ufunc)
         self.__doc__ = ufunc.__doc__
 
     @property  # type: ignore[misc]
-    def __class__(self) -> Any:
+    def __class__(self) -> type:
         return np.ufunc
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> PyTree:
         if args and type(args[0]) is ParallelTensor:
             return apply(self._op, args, kwargs)
         return call(self._op, self._ufunc, args, kwargs)
@@ -91,7 +94,7 @@ class Ufunc:
         attribute = getattr(self._ufunc, name)
         if name not in ("reduce", "accumulate", "reduceat", "outer", "at"):
             return attribute
-        op = ops.ufunc_method_op(self._ufunc, name)
+        op = ufunc_method_op(self._ufunc, name)
         return lambda *args, **kwargs: call(op, attribute, args, kwargs)
 
     def __eq__(self, other: object) -> bool:
@@ -103,15 +106,15 @@ class Ufunc:
     def __repr__(self) -> str:
         return repr(self._ufunc)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Args:
         return Ufunc, (self._ufunc,)
 
 
-def mirror(name: str, namespace: dict[str, Any]) -> None:
+def wrap_module(name: str, namespace: dict[str, Any]) -> None:
     """Give the module with these globals the names of NumPy's module `name`, as they are used."""
     original = importlib.import_module(name)
 
-    def find(attribute: str) -> Any:
+    def find(attribute: str) -> object:
         if attribute.startswith("__") and attribute not in DUNDERS:
             raise AttributeError(f"module {namespace['__name__']!r} has no attribute {attribute!r}")
         value = getattr(original, attribute)

@@ -1,56 +1,75 @@
-"""The all-reduce of a nest: its leaves travel in one message for each dtype."""
+"""The all-reduce of a nest: its leaves travel in one bucket for each dtype."""
 
 import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from collectives.arrays import dtypes
-from collectives.arrays.devices import CPU, Device, on_gpu
-from collectives.core.call import Header, bad_call, key_of, make_call
+from collectives.backend import (
+    CPU,
+    Array,
+    Device,
+    Header,
+    Shape,
+    device_of_array,
+    dtypes,
+    hash_of,
+    kinds,
+    make_call,
+    on_gpu,
+)
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.context import Args
 from parallel_device.core.gpu import GpuScalar
 from parallel_device.core.pytree import BARE
-from parallel_device.core.tensor import WEAK
+from parallel_device.core.types import WEAK, Form, Part, Row
+
+Groups = Sequence[Sequence[int]] | None
 
 _USUAL = frozenset((np.ndarray, np.float32, np.float64, np.int64))
 _form = operator.attrgetter("dtype", "shape")
 
-Slots = list[tuple[int, slice, tuple[int, ...]]]  # each leaf of a message, its place and its shape
+
+class Slot(NamedTuple):
+    """Where one leaf lies in its bucket."""
+
+    leaf: int
+    stretch: slice
+    shape: Shape
 
 
 class Layout(NamedTuple):
-    note: str  # every leaf's path, dtype and shape, so that the first message checks them all
-    salt: int
-    messages: list[Slots]
+    """How the leaves of a nest are packed. It follows from their paths, dtypes and shapes."""
+
+    note: str  # those in words, so that the first bucket's header checks them all
+    salt: int  # the note's hash
+    buckets: list[list[Slot]]
 
 
 @lru_cache(maxsize=256)
-def _layout(label: str, paths: tuple[str, ...], forms: tuple[Any, ...]) -> Layout:
+def _layout(label: str, paths: tuple[str, ...], forms: tuple[Form, ...]) -> Layout:
     items = [label] * bool(label)
     if paths != BARE.paths:
         items += [f"{path} {dtype.name} {shape}" for path, (dtype, shape) in zip(paths, forms)]
-    messages = []
+    buckets = []
     for name in sorted({dtype.name for dtype, _ in forms}):
         slots, start = [], 0
         for leaf, (dtype, shape) in enumerate(forms):
             if dtype.name == name:
-                slots.append((leaf, slice(start, start := start + math.prod(shape)), shape))
-        messages.append(slots)
+                slots.append(Slot(leaf, slice(start, start := start + math.prod(shape)), shape))
+        buckets.append(slots)
     note = "; ".join(items)
-    return Layout(note, key_of(Header("all_reduce", "all_reduce", note=note)), messages)
+    return Layout(note, hash_of(Header(kinds.ALL_REDUCE, "all_reduce", note=note)), buckets)
 
 
-def as_operand(value: Any, local: Device) -> Any:
-    """A component of a collective's argument, as an array on its place."""
+def as_operand(value: Part, local: Device) -> Array:
+    """A component of a collective's argument, as an array on its device."""
     return local.put(dtypes.as_array(value))
 
 
-def like_operand(result: Any, operand: Any) -> Any:
+def like_operand(result: Array, operand: Part) -> Part:
     """A 0-d result is a scalar, and a Python number's is a Python number, so it stays weak."""
     if result.ndim:
         return result
@@ -59,60 +78,70 @@ def like_operand(result: Any, operand: Any) -> Any:
     return result.item() if type(operand) in WEAK else result[()]
 
 
-def _reduce(
-    device: BaseParallelDevice,
-    buffers: Sequence[Any],
-    spare: bool,
-    op: Any,
-    groups: Any,
-    layout: Layout,
-) -> list[Any]:
-    """`spare` buffers are ours, and may take the result."""
-    verdict = None
-    if groups is None and device.direct:
-        x = buffers[0]
-        verdict = device.team.group.gate.all_reduce(x, op, x if spare else None, layout.salt)
-        if verdict is not None and verdict is not False:
-            return [verdict]
-    calls = [
-        make_call("all_reduce", rank, device.size, x, op=op, groups=groups, note=layout.note)
-        for rank, x in zip(device.local_ids, buffers)
-    ]
-    return device.execute(calls, verdict is False)
+class BucketedAllReduce:
+    """The all-reduce of leaves that have one layout. A replay keeps it between calls."""
+
+    def __init__(self, device: BaseParallelDevice, layout: Layout, op: str, groups: Groups) -> None:
+        self._device, self._layout, self._op, self._groups = device, layout, op, groups
+        self._fast = groups is None and device.one_per_process
+
+    def __call__(
+        self, rows: Sequence[Sequence[Part]], arrays: list[list[Array]]
+    ) -> list[list[Part]]:
+        """For each component, from its leaves as given and as arrays: the reduced leaves."""
+        if len(rows[0]) == 1:
+            totals = self._reduce([own[0] for own in arrays], in_place=False)
+            return [[like_operand(total, row[0])] for total, row in zip(totals, rows)]
+        results = [list(row) for row in rows]
+        for bucket in self._layout.buckets:
+            totals = self._reduce([_pack(bucket, own) for own in arrays], in_place=True)
+            for total, leaves in zip(totals, results):
+                _unpack(bucket, total, leaves)
+        return results
+
+    def _reduce(self, buffers: list[Array], in_place: bool) -> list[Array]:
+        comm, layout = self._device.comm, self._layout
+        if self._fast:
+            x = buffers[0]
+            total = comm.try_all_reduce(x, self._op, x if in_place else None, layout.salt)
+            if total is not NotImplemented:
+                return [total]
+        settings = {"op": self._op, "groups": self._groups}
+        return comm.execute(
+            [
+                make_call(kinds.ALL_REDUCE, rank, comm.size, x, settings, note=layout.note)
+                for rank, x in zip(comm.ranks, buffers)
+            ]
+        )
 
 
-def _unfuse(total: Any, slots: Slots, leaves: list[Any], results: list[Any]) -> None:
-    for leaf, stretch, shape in slots:
-        piece = total[stretch] if len(shape) == 1 else total[stretch].reshape(shape)
-        results[leaf] = piece if shape else like_operand(piece, leaves[leaf])
+def _pack(bucket: list[Slot], arrays: list[Array]) -> Array:
+    local = device_of_array(arrays[0])
+    with local.scope():
+        return local.xp.concatenate([arrays[slot[0]].ravel() for slot in bucket])
+
+
+def _unpack(bucket: list[Slot], total: Array, leaves: list[Part]) -> None:
+    """Replace each of the bucket's leaves by its part of the total."""
+    with device_of_array(total).scope():
+        for leaf, stretch, shape in bucket:
+            piece = total[stretch] if len(shape) == 1 else total[stretch].reshape(shape)
+            leaves[leaf] = piece if shape else like_operand(piece, leaves[leaf])
 
 
 def prepared_all_reduce(
-    device: BaseParallelDevice, forms: tuple[Any, ...], row: Args
-) -> Callable[..., Any]:
-    """The all-reduce of leaves that have these (dtype, shape), for a process whose one component
-    holds NumPy's own arrays and scalars. A replay keeps it, and so works the layout out once."""
+    device: BaseParallelDevice, forms: tuple[Form, ...], row: Row
+) -> Callable[[list[Part]], list[Part]]:
+    """For a process whose one component's leaves are NumPy's own arrays and scalars."""
     _, op, groups, paths, label = row
-    layout, count = _layout(label, paths, forms), len(forms)
-
-    def single(leaves: list[Any]) -> list[Any]:
-        (total,) = _reduce(device, [np.asarray(leaves[0])], False, op, groups, layout)
-        return [total if total.ndim else total[()]]
-
-    def fused(leaves: list[Any]) -> list[Any]:
-        results = [None] * count
-        for slots in layout.messages:
-            buffer = np.concatenate([leaves[slot[0]].ravel() for slot in slots])
-            _unfuse(_reduce(device, [buffer], True, op, groups, layout)[0], slots, leaves, results)
-        return results
-
-    return single if count == 1 else fused
+    reduce = BucketedAllReduce(device, _layout(label, paths, forms), op, groups)
+    return lambda leaves: reduce((leaves,), [list(map(np.asarray, leaves))])[0]
 
 
-def all_reduce_rows(device: BaseParallelDevice, rows: Sequence[Args]) -> list[list[Any]]:
+def all_reduce_rows(device: BaseParallelDevice, rows: Sequence[Row]) -> list[list[Part]]:
     """Each row is (leaves, op, groups, paths, label). Returns each component's reduced leaves."""
     leaves, op, groups, paths, label = rows[0]
-    if device.direct and leaves and _USUAL.issuperset(map(type, leaves)):
+    if device.one_per_process and leaves and _USUAL.issuperset(map(type, leaves)):
         return [prepared_all_reduce(device, tuple(map(_form, leaves)), rows[0])(leaves)]
     # Lengths are summed on the host, where using them doesn't wait for a GPU.
     numbers = device.gpus and all(type(leaf) in WEAK for leaf in leaves)
@@ -124,23 +153,7 @@ def all_reduce_rows(device: BaseParallelDevice, rows: Sequence[Args]) -> list[li
         ]
         layouts = [_layout(label, paths, tuple(map(_form, xs))) for xs in arrays]
     except (TypeError, ValueError, OverflowError) as error:
-        return device.execute([bad_call("all_reduce", error)] * len(rows))
-    layout = layouts[0]
-    if not leaves or layouts.count(layout) < len(rows):  # only the notes are left to compare
-        device.execute(
-            [make_call("barrier", 0, 1, name="all_reduce", note=x.note) for x in layouts]
-        )
-    if len(leaves) == 1:
-        totals = _reduce(device, [xs[0] for xs in arrays], False, op, groups, layout)
-        return [[like_operand(total, row[0][0])] for total, row in zip(totals, rows)]
-    results: list[list[Any]] = [[None] * len(leaves) for _ in rows]
-    for slots in layout.messages:
-        buffers = []
-        for xs, local in zip(arrays, local_devices):
-            with local.scope():
-                buffers.append(local.xp.concatenate([xs[slot[0]].ravel() for slot in slots]))
-        totals = _reduce(device, buffers, True, op, groups, layout)
-        for result, total, row, local in zip(results, totals, rows, local_devices):
-            with local.scope():
-                _unfuse(total, slots, row[0], result)
-    return results
+        device.comm.reject("all_reduce", error)
+    if not leaves or layouts.count(layouts[0]) < len(rows):  # only the notes are left to compare
+        device.comm.barrier("all_reduce", [layout.note for layout in layouts])
+    return BucketedAllReduce(device, layouts[0], op, groups)([row[0] for row in rows], arrays)

@@ -1,23 +1,38 @@
-"""The collectives on tensors. Each is a joint op, so that layers see it like any other."""
+"""The collectives on tensors. Each is a collective op, so that layers see it like any other."""
 
 import hashlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from collectives import MismatchError
-from collectives.arrays import dtypes
-from collectives.arrays.devices import CPU, on_gpu, to_host
-from collectives.core.call import axis_in, bad_call, integer, make_call
-from collectives.errors import name_ranks, user_line
+from collectives.backend import (
+    CPU,
+    Collective,
+    Settings,
+    axis_in,
+    dtypes,
+    integer,
+    kinds,
+    make_call,
+    name_ranks,
+    on_gpu,
+    rejected_call,
+    to_host,
+    user_line,
+)
 from parallel_device.core import pytree
+from parallel_device.core.arguments import tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.context import CURRENT, LOCAL_VIEW, Args
+from parallel_device.core.context import CURRENT, LOCAL_VIEW
 from parallel_device.core.dispatch import apply, device_of
-from parallel_device.core.ops import Op, primitive
-from parallel_device.core.tensor import WEAK, ParallelTensor, tensors_in
+from parallel_device.core.op import Op, ShapeFrom, primitive
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import WEAK, Part, PyTree, Row
 from parallel_device.spmd.bucketing import (
+    Groups,
     all_reduce_rows,
     as_operand,
     like_operand,
@@ -30,12 +45,22 @@ ALL_REDUCE = Op(
     no_alias=True,
     ours=True,
     collective=True,
+    shape_from=ShapeFrom.NOTHING_ELSE,
     prepare=prepared_all_reduce,
     varying=lambda leaves, op, groups, *_: groups is not None,
 )
 
 
-def _as_bytes(x: Any, settings: dict[str, Any]) -> Any:
+class Label(NamedTuple):
+    """How a collective on one leaf is named in errors, and where its result goes."""
+
+    name: str = ""  # of the user's call, if that isn't the collective's own
+    note: str = ""  # what else the devices must agree on
+    on_host: bool = False
+    keeps_0d: bool = False  # a 0-d result stays an array
+
+
+def _as_bytes(x: np.ndarray, settings: Settings) -> np.ndarray:
     """Strings, dates and records move as bytes, along one more axis."""
     for name in ("axis", "concat_axis"):
         if name in settings:
@@ -44,63 +69,76 @@ def _as_bytes(x: Any, settings: dict[str, Any]) -> Any:
     return dtypes.as_bytes(x).reshape(*x.shape, x.dtype.itemsize)
 
 
-def _host_value(value: Any) -> Any:
+def _host_value(value: object) -> object:
     return to_host(value).tolist() if on_gpu(value) or isinstance(value, np.ndarray) else value
 
 
-def _move_rows(device: BaseParallelDevice, rows: Sequence[Args]) -> list[Any]:
-    """Each row is (x, kind, settings), with the settings of `make_call`."""
-    calls, odd = [], None
-    for rank, local, (x, kind, settings) in zip(device.local_ids, device.local_devices, rows):
-        settings = {name: _host_value(value) for name, value in settings.items()}
+def _moves_as_bytes(kind: Collective, x: Part) -> bool:
+    if kind.reduces or not isinstance(x, np.ndarray | np.generic):
+        return False
+    return not dtypes.is_numeric(x.dtype) and not x.dtype.hasobject and x.dtype.itemsize > 0
+
+
+def move_rows(kind: Collective, device: BaseParallelDevice, rows: Sequence[Row]) -> list[Part]:
+    """A collective on one leaf. Each row is (its part, the `Settings`, the `Label`)."""
+    calls, other_dtype = [], None
+    for rank, local, (x, given, label) in zip(device.local_ids, device.local_devices, rows):
+        settings: Settings = {name: _host_value(value) for name, value in given.items()}
         if settings.get("sizes") is not None:
             settings["sizes"] = tuple(settings["sizes"])
-        local = CPU if settings.pop("on_host", False) else local
+        local, name, note = CPU if label.on_host else local, label.name or kind.name, label.note
         try:
-            if isinstance(x, np.ndarray | np.generic) and "op" not in settings and not local.gpu:
-                if not dtypes.is_numeric(x.dtype) and not x.dtype.hasobject and x.dtype.itemsize:
-                    odd = x.dtype
-                    settings["note"] = f"{settings.get('note', '')} dtype {odd}".strip()
-                    x = _as_bytes(np.asarray(x), settings)
-            ignored = kind == "broadcast" and rank != settings["root"] and not on_gpu(x)
+            if not local.gpu and _moves_as_bytes(kind, x):
+                other_dtype, note = x.dtype, f"{note} dtype {x.dtype}".strip()
+                x = _as_bytes(np.asarray(x), settings)
+            ignored = kind.from_root and rank != settings["root"] and not on_gpu(x)
             x = np.asarray(x) if ignored else as_operand(x, local)
         except (TypeError, ValueError, OverflowError) as error:
-            calls.append(bad_call(str(settings.get("name", kind)), error))
+            calls.append(rejected_call(name, error))
         else:
-            calls.append(make_call(kind, rank, device.size, x, device=local, **settings))
-    results = device.execute(calls)
-    if odd is not None:
-        results = [None if r is None else r.view(odd).reshape(r.shape[:-1]) for r in results]
+            calls.append(
+                make_call(kind, rank, device.size, x, settings, name=name, note=note, device=local)
+            )
+    results = device.comm.execute(calls)
+    if other_dtype is not None:
+        results = [r if r is None else r.view(other_dtype).reshape(r.shape[:-1]) for r in results]
     return [
-        result if result is None or settings.get("name") == "replicate" else like_operand(result, x)
-        for result, (x, _, settings) in zip(results, rows)
+        result if result is None or label.keeps_0d else like_operand(result, x)
+        for result, (x, _, label) in zip(results, rows)
     ]
 
 
-MOVE = Op(
-    "collective",
-    _move_rows,
-    no_alias=True,
-    ours=True,
-    collective=True,
-    keeps_shapes=False,
-    varying=lambda x, kind, settings: (
-        kind not in ("broadcast", "all_gather") or settings.get("groups") is not None
-    ),
-)
+def _move_op(kind: Collective) -> Op:
+    return Op(
+        kind.name,
+        partial(move_rows, kind),
+        no_alias=True,
+        ours=True,
+        collective=True,
+        shape_from=ShapeFrom.PEERS,
+        varying=lambda x, settings, _: not kind.same_on_all or settings.get("groups") is not None,
+    )
 
 
-def move(device: Any, x: Any, kind: str, **settings: Any) -> Any:
-    """One collective that moves the components of one leaf."""
-    return apply(MOVE, (x, kind, settings), device=device)
+ALL_GATHER, REDUCE_SCATTER = _move_op(kinds.ALL_GATHER), _move_op(kinds.REDUCE_SCATTER)
+BROADCAST, ALL_TO_ALL = _move_op(kinds.BROADCAST), _move_op(kinds.ALL_TO_ALL)
+PERMUTE = _move_op(kinds.PERMUTE)
+
+
+def move(
+    device: BaseParallelDevice, op: Op, x: object, label: Label, /, **settings: object
+) -> ParallelTensor:
+    """Apply one of the five ops above to one leaf."""
+    return apply(op, (x, settings, label), device=device)
 
 
 @primitive(collective=True)
-def _meet(device: BaseParallelDevice, rows: Sequence[Args]) -> list[None]:
-    return device.execute([make_call("barrier", 0, 1, name=name, note=note) for name, note in rows])
+def _barrier(device: BaseParallelDevice, rows: Sequence[Row]) -> list[None]:
+    device.comm.barrier(rows[0][0], [note for _, note in rows])
+    return [None] * len(rows)
 
 
-def device_for(name: str, values: Any) -> tuple[BaseParallelDevice, bool]:
+def device_for(name: str, values: PyTree) -> tuple[BaseParallelDevice, bool]:
     """The device of a call, and whether it is one on plain arrays inside `device.run`."""
     local_view = LOCAL_VIEW.get()
     tensors = tensors_in(values)
@@ -114,10 +152,10 @@ def device_for(name: str, values: Any) -> tuple[BaseParallelDevice, bool]:
     return device, False
 
 
-def plain_values(nest: Any) -> Any:
+def plain_values(nest: PyTree) -> PyTree:
     """The tensors of a one-component device, as the arrays that they hold."""
 
-    def unwrap(leaf: Any) -> Any:
+    def unwrap(leaf: Part) -> PyTree:
         if type(leaf) is not ParallelTensor:
             return leaf
         return np.asarray(leaf._parts[0])[()] if type(leaf._parts[0]) in WEAK else leaf._parts[0]
@@ -126,27 +164,28 @@ def plain_values(nest: Any) -> Any:
 
 
 def on_leaves(
-    name: str, x: Any, act: Callable[[BaseParallelDevice, Any, str], Any], device: Any = None
-) -> Any:
+    name: str,
+    x: PyTree,
+    act: Callable[[BaseParallelDevice, Part, str], object],
+    device: BaseParallelDevice | None = None,
+) -> PyTree:
     """A collective for each leaf. `act` gets the device, the leaf, and a note on the nest."""
     leaves, structure = pytree.flatten(x)
     device, plain = (device, False) if device else device_for(name, leaves)
     note = "; ".join(structure.paths)
     if not leaves:
-        apply(_meet, (name, note), device=device)
+        apply(_barrier, (name, note), device=device)
     result = structure.build([act(device, leaf, note) for leaf in leaves])
     return plain_values(result) if plain else result
 
 
-def _moving(name: str, kind: str, x: Any, **settings: Any) -> Any:
+def _move_leaves(op: Op, x: PyTree, /, **settings: object) -> PyTree:
     return on_leaves(
-        name,
-        x,
-        lambda device, leaf, note: move(device, leaf, kind, name=name, note=note, **settings),
+        op.name, x, lambda device, leaf, note: move(device, op, leaf, Label(note=note), **settings)
     )
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: PyTree) -> PyTree:
     """`groups` or `pairs` may be an iterator, and is used more than once."""
     try:
         return [list(item) for item in value]
@@ -154,7 +193,7 @@ def _listed(value: Any) -> Any:
         return value
 
 
-def all_reduce(x: Any, op: str = "sum", *, groups: Any = None) -> Any:
+def all_reduce(x: PyTree, op: str = "sum", *, groups: Groups = None) -> PyTree:
     """The sum, prod, min, max or mean over all devices, replicated; or within each of `groups`, a
     partition of the device ids, and then varying. A nest goes as one message for each dtype."""
     leaves, structure = pytree.flatten(x)
@@ -164,53 +203,53 @@ def all_reduce(x: Any, op: str = "sum", *, groups: Any = None) -> Any:
     return plain_values(structure.build(results)) if plain else structure.build(results)
 
 
-def all_gather(x: Any, axis: int = 0, *, groups: Any = None) -> Any:
+def all_gather(x: PyTree, axis: int = 0, *, groups: Groups = None) -> PyTree:
     """All devices' components, concatenated. Lengths may differ; 0-d values stack."""
-    return _moving("all_gather", "all_gather", x, axis=axis, groups=_listed(groups))
+    return _move_leaves(ALL_GATHER, x, axis=axis, groups=_listed(groups))
 
 
-def reduce_scatter(x: Any, op: str = "sum", axis: int = 0, *, groups: Any = None) -> Any:
+def reduce_scatter(x: PyTree, op: str = "sum", axis: int = 0, *, groups: Groups = None) -> PyTree:
     """Each device's piece of `np.array_split` of the all-reduce."""
-    return _moving("reduce_scatter", "reduce_scatter", x, op=op, axis=axis, groups=_listed(groups))
+    return _move_leaves(REDUCE_SCATTER, x, op=op, axis=axis, groups=_listed(groups))
 
 
-def broadcast(x: Any, root: int = 0) -> Any:
+def broadcast(x: PyTree, root: int = 0) -> PyTree:
     """Device `root`'s value, replicated."""
-    return _moving("broadcast", "broadcast", x, root=root)
+    return _move_leaves(BROADCAST, x, root=root)
 
 
-def all_to_all(x: Any, split_axis: int = 0, concat_axis: int = 0) -> Any:
+def all_to_all(x: PyTree, split_axis: int = 0, concat_axis: int = 0) -> PyTree:
     """Every device splits its component, and device i concatenates all the pieces number i."""
-    return _moving("all_to_all", "all_to_all", x, axis=split_axis, concat_axis=concat_axis)
+    return _move_leaves(ALL_TO_ALL, x, axis=split_axis, concat_axis=concat_axis)
 
 
-def permute(x: Any, pairs: Any) -> Any:
+def permute(x: PyTree, pairs: Iterable[Sequence[int]]) -> PyTree:
     """For each (source, dest), the source's value on dest; zeros where nothing comes."""
-    return _moving("permute", "permute", x, pairs=_listed(pairs))
+    return _move_leaves(PERMUTE, x, pairs=_listed(pairs))
 
 
-def shift(x: Any, offset: int = 1, *, wrap: bool = True) -> Any:
+def shift(x: PyTree, offset: int = 1, *, wrap: bool = True) -> PyTree:
     """Device i's value goes to i + offset. Without `wrap`, zeros come in at the end."""
 
-    def act(device: BaseParallelDevice, leaf: Any, note: str) -> Any:
+    def act(device: BaseParallelDevice, leaf: Part, note: str) -> PyTree:
         size = device.size
         try:
             step = integer(offset, "offset")
         except TypeError as error:
-            device.execute([bad_call("shift", error)] * device.count)
+            device.comm.reject("shift", error)
         pairs = [(i, (i + step) % size) for i in range(size) if wrap or 0 <= i + step < size]
-        return move(device, leaf, "permute", name="shift", note=note, pairs=pairs)
+        return move(device, PERMUTE, leaf, Label("shift", note), pairs=pairs)
 
     return on_leaves("shift", x, act)
 
 
 def barrier() -> None:
     """Return once every device has come here."""
-    apply(_meet, ("barrier", ""), device=device_for("barrier", ())[0])
+    apply(_barrier, ("barrier", ""), device=device_for("barrier", ())[0])
 
 
 @primitive(collective=True)
-def _compare_bits(device: BaseParallelDevice, rows: Sequence[Args]) -> list[None]:
+def _compare_bits(device: BaseParallelDevice, rows: Sequence[Row]) -> list[None]:
     prints = []
     for x, _, _ in rows:
         array = np.asarray(to_host(x))
@@ -220,7 +259,7 @@ def _compare_bits(device: BaseParallelDevice, rows: Sequence[Args]) -> list[None
         )
         digest = hashlib.blake2b(data, digest_size=12).hexdigest()  # type: ignore[arg-type]
         prints.append([f"{array.dtype} of shape {array.shape}", digest])
-    everyone = share(device, "assert_replicated", prints, rows[0][2])
+    everyone = device.comm.all_gather_json("assert_replicated", prints, rows[0][2])
     if others := [rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]]:
         forms = everyone[others[0]][0], everyone[0][0]
         detail = "other values" if forms[0] == forms[1] else f"{forms[0]}, not {forms[1]}"
@@ -231,14 +270,7 @@ def _compare_bits(device: BaseParallelDevice, rows: Sequence[Args]) -> list[None
     return [None] * len(rows)
 
 
-def share(
-    device: BaseParallelDevice, name: str, values: Sequence[Any], note: str = ""
-) -> list[Any]:
-    """Every device's value, from the local ones'. JSON must be able to hold them."""
-    return device.execute([make_call("share", 0, 1, v, name=name, note=note) for v in values])[0]
-
-
-def assert_replicated(x: Any) -> None:
+def assert_replicated(x: PyTree) -> None:
     """Raise MismatchError on every device unless all hold the same bits."""
     leaves, structure = pytree.flatten(x)
     device, _ = device_for("assert_replicated", leaves)

@@ -1,43 +1,47 @@
 """Lets `par.grad` and its kin take plain arrays, by putting them on a device of one component."""
 
 import threading
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import cast
 
-from collectives.arrays.devices import CPU, Device, device_of_array, on_gpu
-from collectives.core.executor import Executor
-from collectives.runtime.world import lone_group
-from parallel_device.autodiff.primitives import marked
+from collectives.backend import CPU, Device, device_of_array, lone_communicator, on_gpu
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LOCAL_VIEW, setting
 from parallel_device.core.dispatch import apply, device_of
+from parallel_device.core.primitives import marked
 from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import PyTree
 from parallel_device.spmd.communication import plain_values
+from parallel_device.spmd.run import LocalView
 from parallel_device.spmd.sharding import on_device
 
-_solo: dict[int, BaseParallelDevice] = {}
+_devices: dict[int, BaseParallelDevice] = {}
 _lock = threading.Lock()
 _AS_IT_IS = nullcontext()
 
 
 class PlainArrayDevice(BaseParallelDevice):
+    """A device of one component that belongs to no job."""
+
     def __repr__(self) -> str:
         return "<plain arrays, outside any device>"
 
 
-def _solo_device(local: Device) -> BaseParallelDevice:
+def _plain_array_device(local: Device) -> BaseParallelDevice:
     with _lock:
-        if local.index not in _solo:
-            _solo[local.index] = PlainArrayDevice(Executor(lone_group()), [local], range(1))
-        return _solo[local.index]
+        if local.index not in _devices:
+            _devices[local.index] = PlainArrayDevice(lone_communicator(), [local])
+        return _devices[local.index]
 
 
 class DefaultDevice:
     """The device for a call with these leaves. If `plain`, results go back as plain arrays."""
 
-    def __init__(self, leaves: list[Any]) -> None:
-        local_view: Any = LOCAL_VIEW.get()
+    def __init__(self, leaves: Sequence[object]) -> None:
+        local_view = cast(LocalView | None, LOCAL_VIEW.get())
         self._local_view = local_view
+        self.device: BaseParallelDevice
         if local_view is not None and not any(
             getattr(x, "_device", None) is local_view for x in leaves
         ):
@@ -46,18 +50,20 @@ class DefaultDevice:
         self.device = device_of(leaves) if local_view is None else local_view
         self.plain = self.device is None
         if self.plain:
-            self.device = _solo_device(next((device_of_array(x) for x in leaves if on_gpu(x)), CPU))
+            self.device = _plain_array_device(
+                next((device_of_array(x) for x in leaves if on_gpu(x)), CPU)
+            )
 
-    def tensor(self, value: Any) -> ParallelTensor:
+    def tensor(self, value: object) -> ParallelTensor:
         """Inside `device.run` a plain array is that device's own, and so varying."""
-        if self.device is not self._local_view:
+        if self._local_view is None:
             return on_device(self.device, value)
         if type(value := self._local_view.own(value)) is ParallelTensor:
             return value
         return apply(marked, (on_device(self.device, value), True))
 
-    def entered(self) -> AbstractContextManager[Any]:
+    def entered(self) -> AbstractContextManager[None]:
         return setting(CURRENT, self.device) if self.plain else _AS_IT_IS
 
-    def results(self, nest: Any) -> Any:
+    def results(self, nest: PyTree) -> PyTree:
         return plain_values(nest) if self.plain else nest

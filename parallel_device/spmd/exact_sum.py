@@ -9,18 +9,16 @@ integer that those stand for is rounded once.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import ArrayLike
 
-from collectives.arrays import dtypes
-from collectives.arrays.devices import to_host
-from collectives.core.call import bad_call, make_call
+from collectives.backend import dtypes, kinds, make_call, to_host
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.context import Args
 from parallel_device.core.dispatch import apply
-from parallel_device.core.ops import primitive
+from parallel_device.core.op import primitive
+from parallel_device.core.types import Axis, Part, PyTree, Row
 from parallel_device.spmd.bucketing import like_operand
 from parallel_device.spmd.communication import on_leaves
 
@@ -85,7 +83,7 @@ def _rounded(whole: int, exponent: int, narrow: bool) -> float:
         return math.inf if whole > 0 else -math.inf
 
 
-def _table(x: Any, axis: Any) -> tuple[np.ndarray, tuple[int, ...]]:
+def _table(x: Part, axis: Axis) -> tuple[np.ndarray, tuple[int, ...]]:
     """`x` with a column for each result, and the results' shape."""
     x = dtypes.as_array(to_host(x))
     if x.dtype.char in "gG":
@@ -97,20 +95,22 @@ def _table(x: Any, axis: Any) -> tuple[np.ndarray, tuple[int, ...]]:
 
 
 @primitive(collective=True, no_alias=True, varying=lambda *_: False)
-def exact_sum_rows(device: BaseParallelDevice, rows: Sequence[Args]) -> list[Any]:
+def exact_sum_rows(device: BaseParallelDevice, rows: Sequence[Row]) -> list[Part]:
     try:
         tables, shapes = zip(*(_table(x, axis) for x, axis, _ in rows))
     except (TypeError, ValueError) as error:
-        return device.execute([bad_call("exact_sum", error)] * len(rows))
+        device.comm.reject("exact_sum", error)
     dtype = tables[0].dtype
 
-    def reduce(values: Sequence[Any], op: str = "sum") -> np.ndarray:
+    def reduce(values: Sequence[ArrayLike], op: str = "sum") -> np.ndarray:
         calls = [
-            make_call("all_reduce", rank, device.size, value, name="exact_sum", op=op, note=note)
+            make_call(
+                kinds.ALL_REDUCE, rank, device.size, value, {"op": op}, name="exact_sum", note=note
+            )
             for rank, value, shape, row in zip(device.local_ids, values, shapes, rows)
             for note in [f"{row[2]} {dtype.name} with a result of shape {shape}".strip()]
         ]
-        return device.execute(calls)[0]
+        return device.comm.execute(calls)[0]
 
     if dtype.kind in "biu":
         total = reduce([table.sum(0) for table in tables])
@@ -133,7 +133,7 @@ def exact_sum_rows(device: BaseParallelDevice, rows: Sequence[Args]) -> list[Any
     return [like_operand(local.put(total, copy=True), None) for local in device.local_devices]
 
 
-def exact_sum(x: Any, axis: Any = None) -> Any:
+def exact_sum(x: PyTree, axis: Axis = None) -> PyTree:
     """The sum over `axis` (default: all) and over devices, correctly rounded and replicated.
 
     It has the same bits for any number of devices and any split of the data.

@@ -9,36 +9,42 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays.devices import to_host
+from collectives.backend import to_host
+from parallel_device.core.arguments import tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.context import Args, Kwargs
 from parallel_device.core.dispatch import apply
-from parallel_device.core.ops import Op, primitive
-from parallel_device.core.tensor import ParallelTensor, PerDevice, tensors_in, varying_error
-from parallel_device.spmd.communication import share
+from parallel_device.core.errors import varying_error
+from parallel_device.core.op import NEVER, Op, primitive
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import Args, Kwargs, PyTree, Row
+
+HostGenerator = np.random.Generator | np.random.RandomState
+Factory = Callable[..., HostGenerator]
+Seed = int | Sequence[int] | np.random.SeedSequence | None
 
 
 @cache
 def _draw_op(name: str) -> Op:
-    def draw(generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def draw(generator: HostGenerator, /, *args: object, **kwargs: object) -> object:
         return getattr(generator, name)(*args, **kwargs)
 
     writes = 1 if name == "shuffle" else None
-    return Op(name, draw, writes=writes, on_host=True, stateful=True, threaded_from=float("inf"))
+    return Op(name, draw, writes=writes, on_host=True, stateful=True, threaded_from=NEVER)
 
 
 @primitive(opaque=True, stateful=True)
-def _make(factory: Callable[..., Any], seed: Any) -> Any:
+def _make(factory: Factory, seed: object) -> HostGenerator:
     return factory(copy.deepcopy(to_host(seed)))
 
 
 @primitive(opaque=True, stateful=True)
-def _child(generator: Any) -> Any:
+def _child(generator: np.random.Generator) -> np.random.Generator:
     return generator.spawn(1)[0]
 
 
 @primitive(opaque=True, stateful=True)
-def _own_stream(seed: Any, rank: int) -> Any:
+def _own_stream(seed: Seed, rank: int) -> np.random.Generator:
     root = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
     return np.random.default_rng(
         np.random.SeedSequence(root.entropy, spawn_key=(*root.spawn_key, rank))
@@ -46,22 +52,24 @@ def _own_stream(seed: Any, rank: int) -> Any:
 
 
 @primitive(collective=True, opaque=True)
-def _entropy(device: BaseParallelDevice, rows: Sequence[Args]) -> list[int]:
-    first = share(device, "an unseeded generator", [secrets.randbits(128)] * len(rows))[0]
+def _entropy(device: BaseParallelDevice, rows: Sequence[Row]) -> list[int]:
+    first = device.comm.all_gather_json(
+        "an unseeded generator", [secrets.randbits(128)] * len(rows)
+    )[0]
     return [first] * len(rows)
 
 
 class Generator:
     """A NumPy Generator (or RandomState) on each component, with that class's methods."""
 
-    def __init__(self, device: BaseParallelDevice, streams: PerDevice) -> None:
+    def __init__(self, device: BaseParallelDevice, streams: PerDevice[Any]) -> None:
         self._device, self._streams = device, streams
 
     @property  # type: ignore[misc]
-    def __class__(self) -> Any:
+    def __class__(self) -> type:
         return type(self._streams.values[0])  # so that isinstance(rng, np.random.Generator)
 
-    def component(self, index: int) -> Any:
+    def component(self, index: int) -> HostGenerator:
         """For `device.run`, whose calls may each draw another amount."""
         self._streams.varying = True
         return self._streams.values[index]
@@ -80,7 +88,7 @@ class Generator:
             raise varying_error(f"A generator's {name}")
         return copy.deepcopy(attribute)
 
-    def _draw(self, name: str, args: Args, kwargs: Kwargs) -> Any:
+    def _draw(self, name: str, args: Args, kwargs: Kwargs) -> PyTree:
         op, streams = _draw_op(name), self._streams
         written = op.written((streams, *args), kwargs)
         if not any(type(target) is not ParallelTensor for target in written):
@@ -91,11 +99,11 @@ class Generator:
             op.function(other, *copy.deepcopy(args), **copy.deepcopy(kwargs))
         return op.function(streams.values[0], *args, **kwargs)
 
-    def __deepcopy__(self, memo: Any) -> "Generator":
+    def __deepcopy__(self, memo: object) -> "Generator":
         streams = PerDevice(copy.deepcopy(self._streams.values), self._streams.varying)
         return Generator(self._device, streams)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> str | Args:
         if self._streams.varying:
             raise varying_error("Pickling a generator (par.save can store it)")
         return self._streams.values[0].__reduce__()
@@ -105,7 +113,7 @@ class Generator:
         return f"<{type(self._streams.values[0]).__name__} with {state}>"
 
 
-def shared(device: BaseParallelDevice, factory: Callable[..., Any], seed: Any) -> Generator:
+def shared(device: BaseParallelDevice, factory: Factory, seed: object) -> Generator:
     """NumPy's own stream for this seed, on every device."""
     if type(seed) is Generator:
         return seed
@@ -115,15 +123,15 @@ def shared(device: BaseParallelDevice, factory: Callable[..., Any], seed: Any) -
     return Generator(device, apply(_make, (factory, seed), device=device))
 
 
-def _legacy(entropy: int) -> Any:
+def _legacy(entropy: int) -> np.random.RandomState:
     return np.random.RandomState(np.random.MT19937(entropy))
 
 
-def independent(device: BaseParallelDevice, seed: Any) -> Generator:
+def independent(device: BaseParallelDevice, seed: Seed | ParallelTensor) -> Generator:
     """Device i gets child i of the seed, as `SeedSequence(seed).spawn` numbers them."""
     seed = apply(_entropy, (), device=device) if seed is None else seed
     seed = seed.tolist() if type(seed) is ParallelTensor else seed
-    ranks = PerDevice(list(device.local_ids), varying=True)
+    ranks = device.ranks()
     return Generator(device, apply(_own_stream, (seed, ranks), device=device))
 
 
@@ -134,20 +142,19 @@ class GlobalStream:
     first one's, taken when the device is made.
     """
 
-    alive: "weakref.WeakSet[GlobalStream]" = weakref.WeakSet()
-
-    def __init__(self, state: Any) -> None:
-        self._private: Any = None
-        self._split: PerDevice | None = None  # once a varying argument has made the devices differ
+    def __init__(self, state: Args | None) -> None:
+        self._private: np.random.RandomState | None = None
+        self._split: PerDevice[np.random.RandomState] | None = (
+            None  # once a varying argument has made the devices differ
+        )
         if state is not None:
             self._private = np.random.RandomState()
             self._private.set_state(tuple(state))
-        self.alive.add(self)
 
     @staticmethod
-    def host_state() -> list[Any]:
+    def host_state() -> Args:
         name, keys, *rest = np.random.get_state()
-        return [name, np.asarray(keys).tolist(), *rest]
+        return name, np.asarray(keys).tolist(), *rest
 
     def follow_host(self) -> None:
         """The program has just seeded NumPy's global stream."""
@@ -155,10 +162,10 @@ class GlobalStream:
         if self._private is not None:
             self._private.set_state(np.random.get_state())
 
-    def source(self) -> Any:
+    def source(self) -> np.random.RandomState:
         return self._private or np.random.mtrand._rand
 
-    def draw(self, device: BaseParallelDevice, name: str, args: Args, kwargs: Kwargs) -> Any:
+    def draw(self, device: BaseParallelDevice, name: str, args: Args, kwargs: Kwargs) -> PyTree:
         source, tensors = self.source(), tensors_in((args, kwargs))
         if self._split is None and not all(tensor.replicated for tensor in tensors):
             self._split = PerDevice([copy.deepcopy(source) for _ in range(device.count)], True)
@@ -166,7 +173,12 @@ class GlobalStream:
         return Generator(device, streams)._draw(name, args, kwargs)
 
 
+GLOBAL_STREAMS: weakref.WeakKeyDictionary[BaseParallelDevice, GlobalStream] = (
+    weakref.WeakKeyDictionary()
+)
+
+
 @primitive(collective=True, opaque=True)
-def _copies(device: BaseParallelDevice, rows: Sequence[Args]) -> list[Any]:
+def _copies(device: BaseParallelDevice, rows: Sequence[Row]) -> list[HostGenerator]:
     """The stream itself for the first component, and a copy for each of the others."""
     return [copy.deepcopy(source) if index else source for index, (source,) in enumerate(rows)]

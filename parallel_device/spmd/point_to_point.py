@@ -2,27 +2,26 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from collectives.arrays import dtypes
-from collectives.arrays.devices import CPU, to_host
+from collectives.backend import CPU, dtypes, to_host
 from parallel_device.core import pytree, pytree_json
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.context import Args
 from parallel_device.core.dispatch import apply
-from parallel_device.core.ops import primitive
-from parallel_device.core.tensor import VaryingError
+from parallel_device.core.errors import VaryingError
+from parallel_device.core.op import ShapeFrom, primitive
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import Part, PyTree, Row
 from parallel_device.spmd.bucketing import as_operand
 from parallel_device.spmd.communication import device_for, plain_values
 
-# A nest travels as its outline and then its leaves. The outline is announced by an array of this
+# A nest travels as its structure, in JSON, and then its leaves. It is announced by an array of this
 # shape, which has no elements.
 NEST_FOLLOWS = (0, 7, 0, 7, 0, 7, 0, 7)
 
 
-def _one(value: Any, name: str) -> Any:
+def _one(value: Part, name: str) -> int:
     value = to_host(value)
     if np.size(value) != 1:
         raise ValueError(f"{name} must be one value for each device, not shape {np.shape(value)}.")
@@ -30,55 +29,57 @@ def _one(value: Any, name: str) -> Any:
 
 
 @primitive(collective=True, exports=True)
-def send_rows(device: BaseParallelDevice, rows: Sequence[Args]) -> list[None]:
+def send_rows(device: BaseParallelDevice, rows: Sequence[Row]) -> list[None]:
     """All components' arguments are checked before any of them sends."""
-    parcels = []
-    for rank, (leaves, outline, dest, tag, where) in zip(device.local_ids, rows):
+    messages = []
+    for rank, (leaves, tree, dest, tag, where) in zip(device.local_ids, rows):
         if _one(where, "where"):
             arrays = [dtypes.as_array(leaf) for leaf in leaves]
-            if outline:
-                arrays[:0] = [np.empty(NEST_FOLLOWS), np.frombuffer(outline.encode(), np.uint8)]
-            address = device.messages.check(_one(dest, "dest"), "dest", _one(tag, "tag"))
-            parcels += [(rank, array, *address) for array in arrays]
-    for parcel in parcels:
-        device.messages.send(*parcel)
+            if tree:
+                arrays[:0] = [np.empty(NEST_FOLLOWS), np.frombuffer(tree.encode(), np.uint8)]
+            address = device.comm.check_peer(_one(dest, "dest"), "dest", _one(tag, "tag"))
+            messages += [(rank, array, *address) for array in arrays]
+    for message in messages:
+        device.comm.send(*message)
     return [None] * len(rows)
 
 
-def send(x: Any, dest: Any, tag: int = 0, *, where: Any = True) -> None:
+def send(
+    x: PyTree, dest: int | ParallelTensor, tag: int = 0, *, where: bool | ParallelTensor = True
+) -> None:
     """Each device where `where` holds sends its `x` to its `dest`, without waiting."""
     device, _ = device_for("send", (x, dest, where))
-    leaves: list[Any] = []
+    leaves: list[object] = []
 
-    def number(leaf: Any, path: str) -> int | None:
+    def number(leaf: object, path: str) -> int | None:
         if leaf is None and path:
             return None
         leaves.append(leaf)
         return len(leaves) - 1
 
-    outline = pytree_json.outline(x, number, arrays=True)
-    text = "" if outline["type"] == "leaf" else json.dumps(outline)
+    tree = pytree_json.encode(x, number, arrays=True)
+    text = "" if tree["type"] == "leaf" else json.dumps(tree)
     apply(send_rows, (leaves, text, dest, tag, where), device=device)
 
 
-def _receive(device: BaseParallelDevice, index: int, source: int, tag: int) -> Any:
+def _receive(device: BaseParallelDevice, index: int, source: int, tag: int) -> PyTree:
     rank, local = device.local_ids[index], device.local_devices[index]
-    first = device.messages.recv(rank, source, tag, device=local)
+    first = device.comm.recv(rank, source, tag, device=local)
     if first.shape != NEST_FOLLOWS:
         return first
-    outline = json.loads(device.messages.recv(rank, source, tag, device=CPU).tobytes())
-    return pytree_json.restore(
-        outline,
-        lambda n: None if n is None else device.messages.recv(rank, source, tag, device=local),
+    tree = json.loads(device.comm.recv(rank, source, tag, device=CPU).tobytes())
+    return pytree_json.decode(
+        tree,
+        lambda n: None if n is None else device.comm.recv(rank, source, tag, device=local),
     )
 
 
-@primitive(collective=True, no_alias=True, keeps_shapes=False, varying=lambda *_: True)
-def recv_rows(device: BaseParallelDevice, rows: Sequence[Args]) -> list[list[Any]]:
+@primitive(collective=True, no_alias=True, shape_from=ShapeFrom.VALUES, varying=lambda *_: True)
+def recv_rows(device: BaseParallelDevice, rows: Sequence[Row]) -> list[list[Part]]:
     """Each row is (default leaves, source, tag, where, structures). The structure of what was
     received is added to `structures`."""
     addresses = [
-        device.messages.check(_one(source, "source"), "source", _one(tag, "tag"))
+        device.comm.check_peer(_one(source, "source"), "source", _one(tag, "tag"))
         if _one(where, "where")
         else None
         for _, source, tag, where, _ in rows
@@ -107,7 +108,13 @@ class _Structures:
         self.found = found
 
 
-def recv(source: Any, tag: int = 0, *, where: Any = True, default: Any = None) -> Any:
+def recv(
+    source: int | ParallelTensor,
+    tag: int = 0,
+    *,
+    where: bool | ParallelTensor = True,
+    default: PyTree = None,
+) -> PyTree:
     """What `source` has sent to each device; `default` on those where `where` doesn't hold."""
     if where is not True and default is None:
         raise ValueError(

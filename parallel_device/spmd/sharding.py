@@ -1,52 +1,53 @@
-"""Putting host values on a device, and taking tensors off it."""
+"""Putting host values on a device, and taking tensors off it: pack, shard, and their kin."""
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from collectives import MismatchError
-from collectives.arrays.devices import Device, device_of_array, may_overlap, on_gpu
-from collectives.core.call import axis_in, bad_call
-from collectives.core.plan import along, split_bounds
-from collectives.errors import name_ranks, user_line
-from parallel_device.core import pytree
-from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.context import LAYERS, Args
-from parallel_device.core.dispatch import apply, device_of
-from parallel_device.core.host_transfer import escape, lend, run_deferred_checks
-from parallel_device.core.ops import primitive
-from parallel_device.core.results import dtype_label
-from parallel_device.core.tensor import (
-    ParallelTensor,
-    PerDevice,
-    new_tensor,
-    tensors_in,
-    varying_error,
+from collectives.backend import (
+    Array,
+    Device,
+    along,
+    axis_in,
+    device_of_array,
+    kinds,
+    may_overlap,
+    name_ranks,
+    on_gpu,
+    split_bounds,
+    user_line,
 )
-from parallel_device.spmd.communication import MOVE, move, on_leaves, share
+from parallel_device.core import pytree
+from parallel_device.core.arguments import tensors_in
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.context import LAYERS
+from parallel_device.core.dispatch import apply, device_of
+from parallel_device.core.errors import varying_error
+from parallel_device.core.host_transfer import escape, lend, run_deferred_checks
+from parallel_device.core.op import primitive
+from parallel_device.core.primitives import copied_in
+from parallel_device.core.results import dtype_label
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import ParallelTensor, new_tensor
+from parallel_device.core.types import Args, Part, PyTree, Row
+from parallel_device.spmd.communication import BROADCAST, Label, move, move_rows, on_leaves
 
 SAMPLES = 32
 DLPACK_CUDA = 2
 
 
-@primitive(no_alias=True)
-def placed(x: Any) -> Any:
-    """A component's own copy of a host value. A GPU's arguments are moved before this runs."""
-    return x.copy(order="K") if hasattr(x, "flags") else x
-
-
-def on_device(device: BaseParallelDevice, value: Any) -> ParallelTensor:
+def on_device(device: BaseParallelDevice, value: object) -> ParallelTensor:
     """A host array as a replicated tensor, without communicating."""
     if type(value) is ParallelTensor:
         return value
     if not pytree.is_array(value) or device.gpus and isinstance(value, np.generic):
         value = np.asarray(value)
-    return apply(placed, (value,), device=device)
+    return apply(copied_in, (value,), device=device)
 
 
-def as_array(value: Any) -> Any:
+def as_array(value: Part) -> Array:
     """An array that shares the memory of a DLPack or buffer object, and keeps it alive."""
     if isinstance(value, np.ndarray) or on_gpu(value):
         return value
@@ -60,7 +61,7 @@ def as_array(value: Any) -> Any:
 
 
 def pack_leaf(
-    device: BaseParallelDevice, values: Sequence[Any], copy: bool, path: str
+    device: BaseParallelDevice, values: Sequence[object], copy: bool, path: str
 ) -> ParallelTensor:
     if tensors_in(values):
         raise TypeError(
@@ -84,14 +85,14 @@ def pack_leaf(
     parts = [local.put(array, copy) for array, local in zip(arrays, device.local_devices)]
     tensor = new_tensor(device, parts, True)
     # A trace keeps this tensor, so each replay must start from a copy of it.
-    return apply(placed, (tensor,)) if copy and LAYERS.get() else tensor
+    return apply(copied_in, (tensor,)) if copy and LAYERS.get() else tensor
 
 
-def shares_memory(a: Any, b: Any) -> bool:
+def shares_memory(a: Array, b: Array) -> bool:
     return may_overlap(a, b) and (on_gpu(a) or bool(np.shares_memory(a, b)))
 
 
-def pack(device: BaseParallelDevice, values: Any, copy: bool) -> Any:
+def pack(device: BaseParallelDevice, values: PyTree, copy: bool) -> PyTree:
     if type(values) is ParallelTensor:
         values = [values] * device.count
     if isinstance(values, dict | str) or not hasattr(values, "__iter__"):
@@ -117,7 +118,7 @@ def pack(device: BaseParallelDevice, values: Any, copy: bool) -> Any:
     return structure.build(tensors)
 
 
-def component(leaf: Any, index: int, local: Device) -> Any:
+def lend_leaf(leaf: Part, index: int, local: Device) -> PyTree:
     """What a component's own code gets for a leaf. Only a varying tensor can be written."""
     if type(leaf) is ParallelTensor:
         # A per-device view of a replicated tensor is still that tensor's memory.
@@ -128,20 +129,20 @@ def component(leaf: Any, index: int, local: Device) -> Any:
     return leaf
 
 
-def unpack(device: BaseParallelDevice, nest: Any) -> list[Any]:
+def unpack(device: BaseParallelDevice, nest: PyTree) -> list[PyTree]:
     leaves, structure = pytree.flatten(nest)
     device_of(leaves, device)
     for tensor in tensors_in(leaves):
         escape(tensor, "device.unpack")
     run_deferred_checks()
     return [
-        structure.build([component(leaf, index, local) for leaf in leaves])
+        structure.build([lend_leaf(leaf, index, local) for leaf in leaves])
         for index, local in enumerate(device.local_devices)
     ]
 
 
 @primitive(no_alias=True, raw=True)
-def own_piece(x: Any, axis: int, count: int, rank: int, local: Device) -> Any:
+def own_piece(x: Array, axis: int, count: int, rank: int, local: Device) -> PyTree:
     with device_of_array(x).scope():
         return local.put(x[along(axis, *split_bounds(x.shape[axis], count, rank))], copy=True)
 
@@ -149,15 +150,17 @@ def own_piece(x: Any, axis: int, count: int, rank: int, local: Device) -> Any:
 class Fingerprint:
     """What the processes compare of an array that each of them splits."""
 
-    def __init__(self, x: Any) -> None:
+    def __init__(self, x: Array) -> None:
         self.dtype, self.shape = x.dtype, x.shape
-        self.sample: list[Any] = []  # from all over the array: floats as such, others hashed
+        self.sample: (
+            list[float] | list[str]
+        ) = []  # from all over the array: floats as such, others hashed
         if x.size and not on_gpu(x):
             picks = x.flat[np.linspace(0, x.size - 1, min(x.size, SAMPLES)).astype(np.intp)]
             digest = hashlib.blake2b(repr(picks.tolist()).encode(), digest_size=8).hexdigest()
             self.sample = picks.astype(np.float64).tolist() if x.dtype.kind == "f" else [digest]
 
-    def alike(self, a: list[Any], b: list[Any]) -> bool:
+    def alike(self, a: list[float] | list[str], b: list[float] | list[str]) -> bool:
         if self.dtype.kind != "f" or not a or not b:
             return a == b or not a or not b
         rounding = 64 * float(np.finfo(self.dtype).eps) if self.dtype.itemsize > 2 else 0.002
@@ -165,7 +168,7 @@ class Fingerprint:
 
 
 @primitive(collective=True)
-def _require_same_data(device: BaseParallelDevice, rows: Sequence[Args]) -> list[None]:
+def _require_same_data(device: BaseParallelDevice, rows: Sequence[Row]) -> list[None]:
     leaves, paths, axis = rows[0]
     prints = [x if type(x) is Fingerprint else Fingerprint(x) for x in leaves]
     note = "; ".join(
@@ -173,7 +176,7 @@ def _require_same_data(device: BaseParallelDevice, rows: Sequence[Args]) -> list
         for x, path in zip(prints, paths)
     )
     own = [[x.sample for x in prints], user_line()]
-    everyone = share(device, "shard", [own] + [None] * (len(rows) - 1), note)
+    everyone = device.comm.all_gather_json("shard", [own] + [None] * (len(rows) - 1), note)
     samples = {rank: theirs for rank, theirs in enumerate(everyone) if theirs}
     for leaf, (x, path) in enumerate(zip(prints, paths)):
         first = samples[0][0][leaf]
@@ -187,12 +190,12 @@ def _require_same_data(device: BaseParallelDevice, rows: Sequence[Args]) -> list
     return [None] * len(rows)
 
 
-def split(device: BaseParallelDevice, nest: Any, axis: int) -> tuple[Any, Args]:
+def split(device: BaseParallelDevice, nest: PyTree, axis: int) -> tuple[PyTree, Row]:
     """The local pieces of a nest, and the arguments for `confirm_split`. No communication."""
     leaves, structure = pytree.flatten(nest)
     arrays = [x if type(x) is ParallelTensor else as_array(x) for x in leaves]
     ranks, local_devices = (
-        PerDevice(list(device.local_ids), varying=True),
+        device.ranks(),
         PerDevice(device.local_devices),
     )
     pieces = []
@@ -203,46 +206,46 @@ def split(device: BaseParallelDevice, nest: Any, axis: int) -> tuple[Any, Args]:
             raise TypeError("an array of Python objects can't be split. Convert it to numbers.")
         arguments = (x, axis_in(axis, x.ndim, "axis"), device.size, ranks, local_devices)
         pieces.append(apply(own_piece, arguments, device=device))
-    if device.team.group.size > 1:  # now, in case the caller then reuses its arrays
+    if device.comm.process_count > 1:  # now, in case the caller then reuses its arrays
         arrays = [x if type(x) is ParallelTensor else Fingerprint(x) for x in arrays]
     return structure.build(pieces), (arrays, structure.paths, axis)
 
 
 def confirm_split(device: BaseParallelDevice, evidence: Args) -> None:
-    if device.team.group.size > 1:
+    if device.comm.process_count > 1:
         apply(_require_same_data, evidence, device=device)
 
 
-def shard(device: BaseParallelDevice, nest: Any, axis: int) -> Any:
+def shard(device: BaseParallelDevice, nest: PyTree, axis: int) -> PyTree:
     try:
         pieces, evidence = split(device, nest, axis)
     except (TypeError, ValueError) as error:
-        return device.execute([bad_call("shard", error)] * device.count)
+        device.comm.reject("shard", error)
     confirm_split(device, evidence)
     return pieces
 
 
-def replicate(device: BaseParallelDevice, nest: Any) -> Any:
-    def act(device: BaseParallelDevice, leaf: Any, note: str) -> Any:
+def replicate(device: BaseParallelDevice, nest: PyTree) -> PyTree:
+    def act(device: BaseParallelDevice, leaf: Part, note: str) -> PyTree:
         leaf = leaf if type(leaf) is ParallelTensor else as_array(leaf)
-        return move(device, leaf, "broadcast", name="replicate", note=note, root=0)
+        return move(device, BROADCAST, leaf, Label("replicate", note, keeps_0d=True), root=0)
 
     return on_leaves("replicate", nest, act, device)
 
 
-def unshard(device: BaseParallelDevice, nest: Any, axis: int) -> Any:
-    def act(device: BaseParallelDevice, leaf: Any, note: str) -> Any:
-        settings = {"name": "unshard", "note": note, "axis": axis, "on_host": True}
+def unshard(device: BaseParallelDevice, nest: PyTree, axis: int) -> PyTree:
+    def act(device: BaseParallelDevice, leaf: Part, note: str) -> PyTree:
+        label, settings = Label("unshard", note, on_host=True), {"axis": axis}
         if type(leaf) is ParallelTensor:
             device_of([leaf], device)
             escape(leaf, "device.unshard")
         run_deferred_checks()
         parts = leaf._parts if type(leaf) is ParallelTensor else [leaf] * device.count
-        if device.team.group.size == 1:  # one copy is enough
-            kind, settings["root"] = "gather", 0
+        if device.comm.process_count == 1:  # one copy is enough
+            kind, settings["root"] = kinds.GATHER, 0
         else:
-            kind = "all_gather"
-        whole = MOVE.function(device, [(part, kind, settings) for part in parts])[0]
+            kind = kinds.ALL_GATHER
+        whole = move_rows(kind, device, [(part, settings, label) for part in parts])[0]
         for layer in LAYERS.get() if type(leaf) is ParallelTensor else ():
             layer.read(leaf, "device.unshard", whole)
         return whole

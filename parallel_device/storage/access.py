@@ -4,14 +4,16 @@ import builtins
 import io
 import os
 from collections.abc import Callable
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
+
+import numpy as np
 
 from collectives import PeerError
-from collectives.errors import name_ranks
+from collectives.backend import name_ranks
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.spmd.communication import share
 
 T = TypeVar("T")
+Url = str | bytes | os.PathLike[str]
 
 BLOCK_BYTES = 1 << 20
 NOT_SHARED = "The processes must share a file system: use a network folder or an object store."
@@ -20,7 +22,7 @@ NOT_SHARED = "The processes must share a file system: use a network folder or an
 class Location:
     """A file or folder on any of fsspec's file systems."""
 
-    def __init__(self, url: Any) -> None:
+    def __init__(self, url: Url) -> None:
         import fsspec
         from fsspec.implementations.local import LocalFileSystem
 
@@ -101,9 +103,13 @@ def start_write_back(file: IO[bytes], start: int, stop: int) -> None:
         os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)
 
 
-def fill(file: IO[bytes], target: Any, seen: Callable[[Any], None] | None = None) -> None:
+def fill(
+    file: IO[bytes],
+    target: np.ndarray | bytearray,
+    seen: Callable[[memoryview], None] | None = None,
+) -> None:
     """Read exactly into an array of bytes, a block at a time. Raises EOFError."""
-    view = memoryview(target)
+    view = memoryview(target)  # type: ignore[arg-type]
     while view:
         if not (count := file.readinto(view[:BLOCK_BYTES])):  # type: ignore[attr-defined]
             raise EOFError("it ends too early")
@@ -113,17 +119,21 @@ def fill(file: IO[bytes], target: Any, seen: Callable[[Any], None] | None = None
 
 
 def together(
-    device: BaseParallelDevice, name: str, step: Callable[[], Any], note: str = ""
-) -> list[Any]:
+    device: BaseParallelDevice, name: str, step: Callable[[], T], note: str = ""
+) -> list[T]:
     """Run a step in every process, and return what each gave. If it raises in one, it raises in
     all: the same built-in class, with the rank."""
     failure = None
     try:
-        report: list[Any] = [step(), None]
+        report: list[object] = [step(), None]
     except Exception as error:
         kind = next(c.__name__ for c in type(error).__mro__ if c.__module__ == "builtins")
         failure, report = error, [None, [kind, str(error)]]
-    reports = [r for r in share(device, name, [report] + [None] * (device.count - 1), note) if r]
+    reports = [
+        r
+        for r in device.comm.all_gather_json(name, [report] + [None] * (device.count - 1), note)
+        if r
+    ]
     failed = {process: problem for process, (_, problem) in enumerate(reports) if problem}
     if not failed:
         return [value for value, _ in reports]

@@ -13,15 +13,15 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from collectives.arrays import dtypes
-from collectives.arrays.devices import to_host
+from collectives.backend import dtypes, to_host
+from parallel_device.core.types import Json, Part
 from parallel_device.storage import npy
 from parallel_device.storage.access import BLOCK_BYTES, Location, fill, start_write_back
 
 WRITE_BACK_BYTES = 8 << 20
 
 
-class _Tally(io.RawIOBase):
+class _CountingWriter(io.RawIOBase):
     """Counts what zipfile writes. It can't seek, so nothing is written twice."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -59,9 +59,9 @@ def _write_array(member: IO[bytes], array: np.ndarray) -> None:
         member.write(dtypes.as_bytes(flat[start : start + step]).data)
 
 
-def write(file: IO[bytes], arrays: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def write(file: IO[bytes], arrays: Iterable[tuple[str, Part]]) -> Json:
     """Returns the file's entry for the manifest."""
-    tally, members = _Tally(file), {}
+    tally, members = _CountingWriter(file), {}
     with zipfile.ZipFile(tally, "w") as archive:
         for name, value in arrays:
             array, info = np.asarray(to_host(value)), zipfile.ZipInfo(f"{name}.npy")
@@ -75,10 +75,12 @@ def write(file: IO[bytes], arrays: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Checksum:
+    """Reads from a file, and keeps the CRC-32 of what it has read."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.value = file, 0
 
-    def add(self, data: Any) -> None:
+    def add(self, data: bytes | memoryview) -> None:
         self.value = zlib.crc32(data, self.value)
 
     def read(self, count: int) -> bytes:
@@ -87,7 +89,7 @@ class _Checksum:
         return bytes(data)
 
 
-def _read_member(file: IO[bytes], name: str, entry: dict[str, Any]) -> np.ndarray:
+def _read_member(file: IO[bytes], name: str, entry: Json) -> np.ndarray:
     checksum = _Checksum(file)
     header = npy.read_header(checksum.read, entry["size"])
     if list(header.shape) != entry["shape"] or header.size + header.nbytes != entry["size"]:
@@ -100,7 +102,7 @@ def _read_member(file: IO[bytes], name: str, entry: dict[str, Any]) -> np.ndarra
     return array
 
 
-def read(folder: Location, name: str, entry: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+def read(folder: Location, name: str, entry: Json) -> Iterator[tuple[str, np.ndarray]]:
     """Each member in turn. The file is known to be whole only once this has ended."""
     try:
         if (size := folder.fs.size(folder.inside(name))) != entry["size"]:

@@ -1,27 +1,28 @@
 """`device.load`."""
 
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from collectives.arrays import dtypes
-from collectives.core.call import integer
-from collectives.core.plan import along, split_bounds, with_length
+from collectives.backend import along, dtypes, integer, split_bounds, with_length
 from parallel_device.core import pytree_json
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.results import freeze
-from parallel_device.core.tensor import PerDevice, new_tensor
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import new_tensor
+from parallel_device.core.types import Json, Part, PyTree
 from parallel_device.spmd.generators import Generator
 from parallel_device.storage import datafile, manifest, values
-from parallel_device.storage.access import NOT_SHARED, Location, together
+from parallel_device.storage.access import NOT_SHARED, Location, Url, together
 
 
 class Refused(ValueError):
     """The checkpoint is whole, but doesn't suit this device."""
 
 
-def _read(folder: Location, entry: dict[str, Any]) -> Any:
+def _read(folder: Location, entry: Json) -> Iterable[tuple[str, np.ndarray]]:
     return datafile.read(folder, entry["name"], entry) if entry["name"] else ()
 
 
@@ -29,7 +30,7 @@ class Resharding:
     """Joins one varying leaf's saved pieces along an axis, and splits them for this device."""
 
     def __init__(
-        self, device: BaseParallelDevice, leaf: Any, entries: list[Any], axis: int
+        self, device: BaseParallelDevice, leaf: Json, entries: list[Json], axis: int
     ) -> None:
         shapes = [tuple(entry["members"][leaf["name"]]["shape"]) for entry in entries]
         sizes = f"It was saved on {len(entries)} devices, and this one has {device.size}"
@@ -46,7 +47,7 @@ class Resharding:
             )
         self._starts = [0, *accumulate(shape[axis] for shape in shapes)]
         self._wanted = [split_bounds(self._starts[-1], device.size, i) for i in device.local_ids]
-        self.parts: list[Any] = []
+        self.parts: list[np.ndarray] = []
 
     def needs(self, saved: int) -> bool:
         low, high = self._starts[saved : saved + 2]
@@ -68,8 +69,8 @@ class Resharding:
 
 
 def _varying_parts(
-    device: BaseParallelDevice, folder: Location, saved: dict[str, Any], axis: int | None
-) -> dict[str, list[Any]]:
+    device: BaseParallelDevice, folder: Location, saved: Json, axis: int | None
+) -> dict[str, list[np.ndarray]]:
     """By name, each local component of the varying tensors."""
     entries = saved["devices"]
     if len(entries) == device.size:
@@ -98,19 +99,17 @@ def _varying_parts(
     return {name: plan.parts for name, plan in plans.items()}
 
 
-def _typed(array: np.ndarray, leaf: dict[str, Any]) -> Any:
+def _typed(array: np.ndarray, leaf: Json) -> Part:
     if leaf["dtype"] == "bfloat16":
         array = array.view(dtypes.from_code(dtypes.BFLOAT16_CODE))
     return array.item() if leaf["scalar"] == "python" else array[()] if leaf["scalar"] else array
 
 
-def _restore(
-    device: BaseParallelDevice, folder: Location, saved: dict[str, Any], axis: int | None
-) -> Any:
+def _restore(device: BaseParallelDevice, folder: Location, saved: Json, axis: int | None) -> Any:
     varying = _varying_parts(device, folder, saved, axis)
     shared = dict(_read(folder, saved["shared"]))
 
-    def restore(leaf: dict[str, Any]) -> Any:
+    def restore(leaf: Json) -> Part:
         kind, differs = leaf["kind"], bool(leaf.get("varying"))
         if kind in values.DECODERS:
             return values.DECODERS[kind](leaf["value"])
@@ -138,12 +137,12 @@ def _restore(
         return freeze(tensor) if leaf["scalar"] else tensor
 
     try:
-        return pytree_json.restore(saved["tree"], restore)
+        return pytree_json.decode(saved["tree"], restore)
     except manifest.MALFORMED as error:
         raise manifest.damaged(folder, error) from None
 
 
-def load(device: BaseParallelDevice, url: Any, reshard_axis: int | None) -> Any:
+def load(device: BaseParallelDevice, url: Url, reshard_axis: int | None) -> PyTree:
     made: list[Any] = []
 
     def find() -> str:

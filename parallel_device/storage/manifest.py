@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-from typing import Any
 
+from parallel_device.core.types import Json
 from parallel_device.storage.access import Location
 
 NAME = "manifest.json"
@@ -16,12 +16,12 @@ DATA_FILE = re.compile(r"data-[0-9a-f]{16}-(shared|\d+)\.npz")
 DRAFT = re.compile(r"manifest-[0-9a-f]{16}\.tmp")
 
 
-def _digest(manifest: dict[str, Any]) -> str:
+def _digest(manifest: Json) -> str:
     content = {key: value for key, value in manifest.items() if key != "sha256"}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def encode(tree: Any, shared: Any, devices: list[Any]) -> bytes:
+def encode(tree: Json, shared: Json | None, devices: list[Json]) -> bytes:
     """`shared` and each of `devices` is a data file's entry, with its name."""
     manifest = {
         "format": FORMAT,
@@ -33,12 +33,12 @@ def encode(tree: Any, shared: Any, devices: list[Any]) -> bytes:
     return json.dumps({**manifest, "sha256": _digest(manifest)}).encode()
 
 
-def _require_counts(*values: Any) -> None:
+def _require_counts(*values: object) -> None:
     if not all(type(value) is int and 0 <= value < 1 << 63 for value in values):
         raise ValueError(f"{values} should be whole numbers")
 
 
-def _check_entry(entry: Any) -> None:
+def _check_entry(entry: Json) -> None:
     if entry["name"] is not None and not DATA_FILE.fullmatch(entry["name"]):
         raise ValueError(f"it points at {entry['name']!r}, which is no data file inside its folder")
     _require_counts(entry["size"], entry["framing_crc32"])
@@ -64,7 +64,7 @@ MALFORMED = (
 )
 
 
-def read(folder: Location) -> dict[str, Any]:
+def read(folder: Location) -> Json:
     try:
         if folder.fs.size(folder.inside(NAME)) > LARGEST:
             raise damaged(folder, ValueError("it is larger than 1 GiB"))

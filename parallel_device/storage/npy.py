@@ -13,6 +13,8 @@ LONGEST_HEADER = 1 << 20
 
 
 class Header(NamedTuple):
+    """What a .npy file says about its array."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
     fortran: bool

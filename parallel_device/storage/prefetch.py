@@ -3,26 +3,25 @@
 import threading
 from collections.abc import Iterable, Iterator
 from queue import SimpleQueue
-from typing import Any
 
-from collectives.arrays.devices import entered
-from collectives.core.call import integer
+from collectives.backend import WorkerPool, entered, integer
 from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.types import PyTree
 from parallel_device.spmd import sharding
 
-STOP_PATIENCE = 1.0  # seconds; a loader that is stuck in its own read is left to end by itself
+STOP_SECONDS = 1.0  # a loader that is stuck in its own read is left to end by itself
 
 
-def prefetch(device: BaseParallelDevice, batches: Iterable[Any], size: int) -> Iterator[Any]:
+def prefetch(device: BaseParallelDevice, batches: Iterable[PyTree], size: int) -> Iterator[PyTree]:
     if integer(size, "size") < 1:
         raise ValueError(f"size must be at least 1, not {size}.")
     return _batches(device, iter(batches), size)
 
 
-def _batches(device: BaseParallelDevice, source: Iterator[Any], size: int) -> Iterator[Any]:
-    ready: SimpleQueue[Any] = SimpleQueue()
+def _batches(device: BaseParallelDevice, source: Iterator[PyTree], size: int) -> Iterator[PyTree]:
+    ready: SimpleQueue[PyTree] = SimpleQueue()
     room, stopping = threading.Semaphore(size), threading.Event()
-    local_devices = [local.pinned() for local in device.local_devices]
+    local_devices = [local.on_current_stream() for local in device.local_devices]
 
     def produce() -> None:
         try:
@@ -32,8 +31,8 @@ def _batches(device: BaseParallelDevice, source: Iterator[Any], size: int) -> It
         except BaseException as error:
             ready.put(error)
 
-    thread = threading.Thread(None, produce, "parallel-device-prefetch", daemon=True)
-    thread.start()
+    pool = WorkerPool("parallel-device-prefetch")
+    pool.start([produce])
     try:
         while not isinstance(item := ready.get(), StopIteration):
             if isinstance(item, BaseException):
@@ -44,5 +43,4 @@ def _batches(device: BaseParallelDevice, source: Iterator[Any], size: int) -> It
     finally:
         stopping.set()
         room.release()
-        if thread is not threading.current_thread():
-            thread.join(STOP_PATIENCE)
+        pool.close(wait=STOP_SECONDS)

@@ -1,17 +1,16 @@
 """`device.read`: each device reads its own part of a .npy file."""
 
 import math
-from typing import IO, Any
+import os
+from typing import IO
 
 import numpy as np
 
-from collectives.arrays import dtypes
-from collectives.core.call import axis_in
-from collectives.core.plan import split_bounds, with_length
+from collectives.backend import axis_in, dtypes, split_bounds, with_length
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.tensor import new_tensor
+from parallel_device.core.tensor import ParallelTensor, new_tensor
 from parallel_device.storage import npy
-from parallel_device.storage.access import BLOCK_BYTES, NOT_SHARED, Location, fill, together
+from parallel_device.storage.access import BLOCK_BYTES, NOT_SHARED, Location, Url, fill, together
 
 WORTH_SEEKING = 4096  # a smaller gap between two of a device's ranges is read and thrown away
 
@@ -73,7 +72,7 @@ def _read_part(file: IO[bytes], header: npy.Header, axis: int, start: int, stop:
     return part.T if header.fortran else part
 
 
-def read(device: BaseParallelDevice, url: Any, axis: int) -> Any:
+def read(device: BaseParallelDevice, url: Url, axis: int) -> ParallelTensor:
     parts = []
 
     def read_own() -> str:
@@ -94,6 +93,7 @@ def read(device: BaseParallelDevice, url: Any, axis: int) -> Any:
 
     if len(seen := set(together(device, "device.read", read_own))) > 1:
         raise OSError(
-            f"The processes read different arrays from {url}: {sorted(seen)}. {NOT_SHARED}"
+            f"The processes read different arrays from {os.fsdecode(url)}: {sorted(seen)}. "
+            f"{NOT_SHARED}"
         )
     return new_tensor(device, parts, True)

@@ -12,33 +12,33 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays.devices import on_gpu
-from collectives.runtime import launchers
+from collectives.backend import launchers, on_gpu
 from parallel_device.core import pytree_json
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LOCAL_VIEW
 from parallel_device.core.dispatch import device_of
 from parallel_device.core.host_transfer import escape, run_deferred_checks
 from parallel_device.core.results import dtype_label
-from parallel_device.core.tensor import WEAK, ParallelTensor, is_scalar
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import WEAK, Json, Part, PyTree
 from parallel_device.spmd.default_device import DefaultDevice
 from parallel_device.spmd.generators import Generator
 from parallel_device.storage import datafile, manifest, values
-from parallel_device.storage.access import NOT_SHARED, Location, together
+from parallel_device.storage.access import NOT_SHARED, Location, Url, together
 
 
 class Contents:
     """A tree, sorted into what is stored once and what is stored for each local device."""
 
-    def __init__(self, tree: Any) -> None:
-        leaves: dict[str, tuple[Any, dict[str, Any]]] = {}
+    def __init__(self, tree: PyTree) -> None:
+        leaves: dict[str, tuple[object, Json]] = {}
 
-        def collect(value: Any, path: str) -> dict[str, Any]:
+        def collect(value: object, path: str) -> Json:
             leaves[path] = (value, {})
             return leaves[path][1]
 
-        self.outline = pytree_json.outline(tree, collect, arrays=False)
-        self.shared: list[tuple[str, Any]] = []
+        self.outline = pytree_json.encode(tree, collect, arrays=False)
+        self.shared: list[tuple[str, Part]] = []
         self.tensors: list[tuple[str, ParallelTensor]] = []
         self.generators: list[tuple[str, Generator]] = []
         notes = []
@@ -49,7 +49,7 @@ class Contents:
             notes.append(f"tree{path} {entry['kind']}{varying} {entry.get('dtype', '')}".strip())
         self.note = "; ".join(notes)
 
-    def _sort(self, value: Any, name: str, path: str) -> dict[str, Any]:
+    def _sort(self, value: Part, name: str, path: str) -> Json:
         if type(value) is Generator:
             if not value._streams.varying:
                 return {
@@ -89,15 +89,15 @@ class Contents:
         else:
             self.tensors.append((name, value))
         scalar = (
-            "python" if type(value._parts[0]) in WEAK else "numpy" if is_scalar(value) else None
+            "python" if type(value._parts[0]) in WEAK else "numpy" if value._is_scalar else None
         )
         return {**entry, "varying": not value.replicated, "scalar": scalar}
 
 
-def _device_of(tree: Any) -> BaseParallelDevice:
-    found: list[Any] = []
+def _device_of(tree: PyTree) -> BaseParallelDevice:
+    found: list[object] = []
     with contextlib.suppress(TypeError, ValueError):  # `Contents` reports these, on every rank
-        pytree_json.outline(tree, lambda value, path: found.append(value), arrays=False)
+        pytree_json.encode(tree, lambda value, path: found.append(value), arrays=False)
     generators = [value._device for value in found if type(value) is Generator]
     tensors = [value for value in found if type(value) is ParallelTensor]
     device = device_of(tensors, None if tensors else next(iter(generators), CURRENT.get()))
@@ -109,7 +109,7 @@ def _device_of(tree: Any) -> BaseParallelDevice:
     return device or DefaultDevice([]).device
 
 
-def _write_file(folder: Location, name: str, arrays: list[tuple[str, Any]]) -> dict[str, Any]:
+def _write_file(folder: Location, name: str, arrays: list[tuple[str, Part]]) -> Json:
     if not arrays:
         return {"name": None, "size": 0, "framing_crc32": 0, "members": {}}
     return {"name": name, **folder.write(name, partial(datafile.write, arrays=arrays))}
@@ -117,7 +117,7 @@ def _write_file(folder: Location, name: str, arrays: list[tuple[str, Any]]) -> d
 
 def _write_data(
     device: BaseParallelDevice, folder: Location, contents: Contents, token: str
-) -> Any:
+) -> tuple[Json | None, list[Json]]:
     if folder.local:
         folder.fs.makedirs(folder.path, exist_ok=True)
     entries = []
@@ -145,7 +145,7 @@ def _remove(folder: Location, unwanted: Callable[[str], bool]) -> None:
                 folder.fs.rm_file(folder.inside(name))
 
 
-def save(url: Any, tree: Any) -> None:
+def save(url: Url, tree: PyTree) -> None:
     """Store a nest in the folder `url`, in place of any checkpoint there. Collective.
 
     Wherever the job stops, the old checkpoint or the new one loads whole.
@@ -169,7 +169,7 @@ def save(url: Any, tree: Any) -> None:
     token = together(device, "par.save", prepare)[0]
     folder, contents = made
 
-    def draft(shared: Any, entries: list[Any]) -> None:
+    def draft(shared: Json | None, entries: list[Json]) -> None:
         sizes = folder.names()
         for rank, entry in enumerate(entries):
             if entry["name"] and sizes.get(entry["name"]) != entry["size"]:
@@ -192,7 +192,7 @@ def save(url: Any, tree: Any) -> None:
         together(device, "par.save", lambda: draft(written[0][0], entries) if first else None)
     except Exception:
         # After a timeout or a lost peer, only rank 0 knows that it will not commit these files.
-        if device.team.group.failure is None or first:
+        if not device.comm.failed or first:
             _remove(folder, lambda name: token in name)
         raise
     together(device, "par.save", lambda: commit() if first else None)

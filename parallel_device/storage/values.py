@@ -1,13 +1,16 @@
 """Numbers, strings and generators as JSON, exactly."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
+
+from parallel_device.core.types import Json
+from parallel_device.spmd.generators import HostGenerator
 
 BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
 
-def encode_plain(value: Any) -> dict[str, Any] | None:
+def encode_plain(value: object) -> Json | None:
     """None if it is no plain value. JSON has no NaN, and its readers round long integers."""
     if value is None or isinstance(value, bool | str):
         return {"kind": "plain", "value": value}
@@ -28,24 +31,27 @@ DECODERS = {
 }
 
 
-def _listed(state: Any) -> Any:
+def _listed(state: object) -> object:
     if isinstance(state, dict):
         return {key: _listed(value) for key, value in state.items()}
     return np.asarray(state).tolist() if isinstance(state, np.ndarray | np.generic) else state
 
 
-def encode_generator(generator: Any) -> dict[str, Any]:
-    legacy = isinstance(generator, np.random.RandomState)
-    state = generator.get_state(legacy=False) if legacy else generator.bit_generator.state
+def encode_generator(generator: HostGenerator) -> Json:
+    state: Mapping[str, object]
+    if legacy := isinstance(generator, np.random.RandomState):
+        state, seeds = generator.get_state(legacy=False), None
+    else:
+        bits = generator.bit_generator
+        state, seeds = bits.state, getattr(bits.seed_seq, "state", None)
     if state["bit_generator"] not in BIT_GENERATORS:
         raise TypeError(
             f"Only NumPy's own bit generators can be saved, not {state['bit_generator']}."
         )
-    seeds = None if legacy else getattr(generator.bit_generator.seed_seq, "state", None)
     return {"legacy": legacy, "state": _listed(state), "seeds": _listed(seeds)}
 
 
-def decode_generator(saved: dict[str, Any]) -> Any:
+def decode_generator(saved: Json) -> HostGenerator:
     name, seeds = saved["state"]["bit_generator"], saved["seeds"]
     if name not in BIT_GENERATORS or (seeds and not 4 <= seeds["pool_size"] <= 1024):
         raise ValueError(f"it has an unknown bit generator, {name!r}")

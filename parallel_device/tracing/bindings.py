@@ -8,14 +8,14 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
-from parallel_device.core.tensor import tensors_in
+from parallel_device.core.arguments import tensors_in
+from parallel_device.core.types import Function
 
 LONGEST = 10_000  # a longer list is data, and too slow to search at every call
 
 
-def _readers(f: Any, objects: Sequence[Any]) -> Iterator[Callable[[], Any]]:
+def _readers(f: Function, objects: Sequence[object]) -> Iterator[Callable[[], object]]:
     """For the function's own variables and globals, and the attributes of its other arguments."""
     function = inspect.unwrap(f)
     for cell in getattr(function, "__closure__", None) or ():
@@ -28,7 +28,9 @@ def _readers(f: Any, objects: Sequence[Any]) -> Iterator[Callable[[], Any]]:
 
 
 class Bindings:
-    def __init__(self, f: Any, objects: Sequence[Any]) -> None:
+    """Each such name, with the tensors that it held when the call was recorded."""
+
+    def __init__(self, f: Function, objects: Sequence[object]) -> None:
         self._known = []
         for read in _readers(f, objects):
             with contextlib.suppress(ValueError, RecursionError):  # unset, or holding itself
@@ -37,7 +39,7 @@ class Bindings:
                 if small and (tensors := tensors_in(value)):
                     self._known.append((read, tensors))
 
-    def keep(self, used: Sequence[Any]) -> None:
+    def keep(self, used: Sequence[object]) -> None:
         """Forget the names whose tensors the recording doesn't read."""
         wanted = set(map(id, used))
         self._known = [entry for entry in self._known if wanted.intersection(map(id, entry[1]))]

@@ -1,27 +1,29 @@
 """Turns recorded steps into Python source: straight-line code on one component's arrays.
 
-The code is a generator. Where there are several components, it yields at each joint op, and is
+The code is a generator. Where there are several components, it yields at each collective op, and is
 sent its own result.
 """
 
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from collectives.arrays.devices import Device
-from collectives.errors import SOURCE_MAP
+from collectives.backend import SOURCE_MAP, Device
 from parallel_device.core import gpu
-from parallel_device.core.ops import Op
-from parallel_device.core.tensor import rebuild
-from parallel_device.tracing.tracer import Step, Value, values_in
+from parallel_device.core.arguments import rebuild
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.op import Op
+from parallel_device.core.types import Function, Kwargs, PyTree
+from parallel_device.tracing.tracer import Step, Variable, values_in
 
 REUSE_FROM = 256  # elements; below this NumPy's own cache of small buffers is as good
 
 
-def needed(steps: Sequence[Step], outputs: Sequence[Value]) -> list[Step]:
+def needed(steps: Sequence[Step], outputs: Sequence[Variable]) -> list[Step]:
     """Drop the steps whose results nothing uses. A collective stays: other ranks will make it."""
     live, kept = set(outputs), []
     for step in reversed(steps):
@@ -32,34 +34,32 @@ def needed(steps: Sequence[Step], outputs: Sequence[Value]) -> list[Step]:
     return kept[::-1]
 
 
-def _on_gpu(op: Op, local: Device, /, *args: Any, **kwargs: Any) -> Any:
+def _on_gpu(op: Op, local: Device, /, *args: object, **kwargs: object) -> PyTree:
     return gpu.unwrapped(gpu.compute(op, local, args, kwargs))
 
 
-def _under(
-    errors: dict[str, Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def _under(errors: Kwargs, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     with np.errstate(**errors):
         return function(*args, **kwargs)
 
 
-def _has_fixed_forms(leaves: list[Any]) -> bool:
-    return bool(leaves) and all(type(x) is Value and x.forms and not x.dynamic for x in leaves)
+def _has_fixed_forms(leaves: list[object]) -> bool:
+    return bool(leaves) and all(type(x) is Variable and x.forms and not x.dynamic for x in leaves)
 
 
 class Source:
-    """The code for one place, and the names that it uses."""
+    """The code for one kind of component, and the names that it uses."""
 
     def __init__(
         self,
         steps: Sequence[Step],
-        inputs: Sequence[Value],
-        outputs: Sequence[Value],
-        device: Any,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        device: BaseParallelDevice,
         local: Device,
     ) -> None:
-        self._device, self._place = device, local
-        self._names: dict[str, Any] = {"__name__": "traced"}
+        self._device, self._local = device, local
+        self._names: Kwargs = {"__name__": "traced"}
         self._by_identity: dict[int, str] = {}
         last_use = {value: step for step in steps for value in (*step.gives, *step.reads)}
         kept = {*inputs, *outputs}
@@ -80,16 +80,16 @@ class Source:
         self.user_lines.append(self.user_lines[-1])
         self.lines = lines
 
-    def compile(self) -> Callable[..., Any]:
+    def compile(self) -> Function:
         self._names[SOURCE_MAP] = lambda number: self.user_lines[number - 1]
         exec(compile("\n".join(self.lines), "<par.function>", "exec"), self._names)
         return self._names["replay"]
 
-    def _can_reuse(self, step: Step, value: Value) -> bool:
+    def _can_reuse(self, step: Step, value: Variable) -> bool:
         """Whether the result can be written over this argument."""
         op = step.op
         if (
-            self._place.gpu
+            self._local.gpu
             or not (op.simple and op.ufunc)
             or op.ufunc.signature
             or op.ufunc is np.power
@@ -98,27 +98,27 @@ class Source:
         if step.kwargs or step.writes or value not in step.reads or len(step.gives) != 1:
             return False
         result = step.gives[0]
-        large = bool(value.forms) and np.prod(value.forms[0][1]) >= REUSE_FROM
+        large = bool(value.forms) and math.prod(value.forms[0][1]) >= REUSE_FROM
         return large and value.forms == result.forms and not (value.dynamic or result.dynamic)
 
-    def _name(self, thing: Any, hint: str) -> str:
+    def _name(self, thing: object, hint: str) -> str:
         """A global for an object. Only numbers and single words are written into the code."""
         if id(thing) not in self._by_identity:
             name = f"{re.sub('[^a-zA-Z_]', '', hint) or 'k'}_{len(self._names)}"
             self._names[name], self._by_identity[id(thing)] = thing, name
         return self._by_identity[id(thing)]
 
-    def _expression(self, item: Any) -> str:
+    def _expression(self, item: PyTree) -> str:
         kind = type(item)
-        if kind is Value:
+        if kind is Variable:
             return item.name
         if item is None or item is ... or kind is bool or (kind is int and abs(item) < 1 << 63):
             return "..." if item is ... else repr(item)
         if (kind is float and np.isfinite(item)) or (kind is str and item.isidentifier()):
             return repr(item)
         if not values_in(item):
-            if self._place.gpu and isinstance(item, np.ndarray) and item.ndim:
-                item = self._place.put(item)  # once, not at every replay
+            if self._local.gpu and isinstance(item, np.ndarray) and item.ndim:
+                item = self._local.put(item)  # once, not at every replay
             return self._name(item, kind.__name__)
         if kind is slice:
             return f"slice({self._arguments((item.start, item.stop, item.step), {})})"
@@ -130,26 +130,26 @@ class Source:
             return f"[{items}]" if kind is list else f"({items},)"
         return f"{self._name(partial(rebuild, item), 'record')}([{items}])"
 
-    def _arguments(self, args: Any, kwargs: dict[str, Any]) -> str:
+    def _arguments(self, args: Iterable[object], kwargs: Kwargs) -> str:
         named = [f"**{self._expression(kwargs)}"] if kwargs else []
         return ", ".join([*map(self._expression, args), *named])
 
-    def _pattern(self, step: Step, result: Any) -> str:
+    def _pattern(self, step: Step, result: PyTree) -> str:
         if isinstance(result, tuple | list):
             return f"[{', '.join(self._pattern(step, item) for item in result)}]"
-        return result.name if type(result) is Value and result in step.gives else "_"
+        return result.name if type(result) is Variable and result in step.gives else "_"
 
-    def _statement(self, step: Step, spare: Value | None) -> str:
+    def _statement(self, step: Step, spare: Variable | None) -> str:
         op, arguments = step.op, self._arguments(step.args, step.kwargs)
         target = f"{self._pattern(step, step.result)} = " if step.gives else ""
         if op.transparent:
             return target + arguments
-        if op.prepare and self._device.direct and _has_fixed_forms(step.args[0]):
+        if op.prepare and self._device.one_per_process and _has_fixed_forms(step.args[0]):
             forms = tuple(value.forms[0] for value in step.args[0])
             name = self._name(op.prepare(self._device, forms, step.args), op.name)
             return f"{target}{name}({self._expression(step.args[0])})"
         if (
-            op.collective and self._device.direct
+            op.collective and self._device.one_per_process
         ):  # nobody else to wait for, so the code can call it
             name = self._name(op.function, op.name)
             row = f"({arguments}{',' * bool(arguments)})"
@@ -158,17 +158,17 @@ class Source:
             call = f"yield {self._name(op.function, op.name)}, ({arguments}{',' * bool(arguments)})"
             return (
                 f"{target}{self._name(gpu.unwrapped, 'arrays')}(({call}))"
-                if self._place.gpu
+                if self._local.gpu
                 else target + call
             )
         function = op.function
-        if self._place.gpu:
-            function = partial(_on_gpu, op, self._place)
-        elif spare is not None:
+        if self._local.gpu:
+            function = partial(_on_gpu, op, self._local)
+        elif spare is not None and op.ufunc:
             function, arguments = op.ufunc, f"{arguments}, {spare.name}"
-        elif op.direct and not step.errors and not getattr(step.args[0], "weak", False):
+        elif op.source and not step.errors and not getattr(step.args[0], "weak", False):
             own, rest = self._expression(step.args[0]), self._arguments(step.args[1:], step.kwargs)
-            return target + op.direct.format(own, rest)
+            return target + op.source.format(own, rest)
         if step.errors:
             function = partial(_under, step.errors, function)
         call = f"{self._name(function, op.name)}({arguments})"

@@ -2,19 +2,19 @@
 
 import functools
 import types
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import optree
 
-from collectives.arrays.devices import assign, on_gpu
-from collectives.errors import warn
-from parallel_device.autodiff.primitives import alias
+from collectives.backend import assign, on_gpu, warn
+from parallel_device.core.arguments import substitute
 from parallel_device.core.context import LAYERS, LOCAL_VIEW, setting
 from parallel_device.core.dispatch import apply
 from parallel_device.core.host_transfer import to_host_value
-from parallel_device.core.tensor import WEAK, ParallelTensor, substitute, version_of
+from parallel_device.core.primitives import alias
+from parallel_device.core.tensor import ParallelTensor, version_of
+from parallel_device.core.types import WEAK, Function
 from parallel_device.spmd.default_device import DefaultDevice
 from parallel_device.tracing.bindings import Bindings
 from parallel_device.tracing.program import Program
@@ -24,7 +24,7 @@ MOST_PROGRAMS = 32
 RETRACES_TO_WARN = 8  # in a row, with no replay between
 
 
-def _tensor_key(tensor: ParallelTensor) -> Any:
+def _tensor_key(tensor: ParallelTensor) -> tuple[object, ...]:
     parts, storage = tensor._parts, tensor._storage
     first, varying = parts[0], tensor._varying or (storage is not None and storage.varying)
     if type(first) in WEAK:
@@ -33,7 +33,7 @@ def _tensor_key(tensor: ParallelTensor) -> Any:
     return first.dtype, shapes, varying
 
 
-def _static_key(value: Any) -> Any:
+def _static_key(value: object) -> tuple[object, ...]:
     """1, 1.0 and True are equal but trace differently; so do 0.0 and -0.0."""
     if isinstance(value, float | complex):
         return type(value), repr(value)
@@ -79,10 +79,10 @@ def _copy_back(given: Any, changed: Any) -> None:
         given.update(new)
 
 
-class Function:
+class TracedFunction:
     """A function that is recorded once for each signature. `print` shows its programs."""
 
-    def __init__(self, f: Callable[..., Any]) -> None:
+    def __init__(self, f: Function) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f, self._name = f, getattr(f, "__name__", "a function")
         self._programs: dict[Any, Program | None] = {}  # None stays eager; the newest is last
@@ -176,7 +176,7 @@ class Function:
         return substitute(result, lambda item: originals.get(id(item), item))
 
 
-def function(f: Callable[..., Any]) -> Callable[..., Any]:
+def function(f: Function) -> Function:
     """Record `f` at its first call with each signature, and replay that as straight-line code.
 
     A replay repeats writes, random draws and collectives, and reads closed-over tensors afresh.
@@ -184,4 +184,4 @@ def function(f: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(f):
         raise TypeError(f"par.function takes a function, not {type(f).__name__}.")
-    return Function(f)
+    return TracedFunction(f)

@@ -1,39 +1,42 @@
 """A recorded call, and its replay."""
 
 import traceback
+import types
 from collections.abc import Sequence
 from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from collectives.errors import REPLAYING, SOURCE_MAP, line_of
+from collectives.backend import REPLAYING, SOURCE_MAP, line_of
 from parallel_device.core import pytree
+from parallel_device.core.arguments import find, substitute
 from parallel_device.core.context import CURRENT
 from parallel_device.core.dispatch import apply
 from parallel_device.core.results import freeze, link_views
-from parallel_device.core.tensor import (
-    ParallelTensor,
-    find,
-    is_scalar,
-    new_tensor,
-    storage_of,
-    substitute,
-)
+from parallel_device.core.tensor import ParallelTensor, new_tensor, storage_of
+from parallel_device.core.types import Function, PyTree, Row
 from parallel_device.tracing.bindings import Bindings
 from parallel_device.tracing.compiler import Source, needed
-from parallel_device.tracing.tracer import Tracer, Value, state_of, values_in
+from parallel_device.tracing.tracer import Tracer, Variable, state_of, values_in
+
+Stop = tuple[Function | None, Row]  # a collective op and its arguments; or None, and the results
+Run: TypeAlias = (
+    "types.GeneratorType[Stop, PyTree, None]"  # one component's compiled code, under way
+)
 
 STATIC = (bool, int, float, complex, str, bytes, np.generic, np.ndarray, np.dtype, type, list)
 
 
 class Program:
+    """The compiled steps of one call, and how their results become tensors again."""
+
     def __init__(
         self,
         tracer: Tracer,
-        inputs: list[tuple[Value, ParallelTensor, int]],
-        result: Any,
+        inputs: list[tuple[Variable, ParallelTensor, int]],
+        result: PyTree,
         bindings: Bindings,
     ) -> None:
         """`inputs` has each argument's variable, its tensor, and its count of writes before."""
@@ -69,9 +72,9 @@ class Program:
         self._varying = [not tensors[value].replicated for value in self._outputs]
         self._maybe_views = [order[value] for value in self._outputs if value not in no_alias]
         self._gpu_scalars = [
-            order[v] for v in self._outputs if device.gpus and is_scalar(tensors[v])
+            order[v] for v in self._outputs if device.gpus and tensors[v]._is_scalar
         ]
-        self._slots = [order[leaf] if type(leaf) is Value else -1 for leaf in self._leaves]
+        self._slots = [order[leaf] if type(leaf) is Variable else -1 for leaf in self._leaves]
         self._threaded = any(
             sum(np.prod(shape) for value in step.reads for _, shape in value.forms[:1])
             >= step.op.threaded_from
@@ -100,7 +103,7 @@ class Program:
             return True
         return self._bindings.hold() and all(state_of(x) == state for x, state in self._states)
 
-    def _result(self, values: Sequence[Any]) -> Any:
+    def _result(self, values: Sequence[object]) -> PyTree:
         if -1 not in self._slots:
             return self._structure.build(list(map(values.__getitem__, self._slots)))
         return self._structure.build(
@@ -114,9 +117,10 @@ class Program:
             ]
         )
 
-    def replay(self, arguments: list[ParallelTensor]) -> Any:
+    def replay(self, arguments: list[ParallelTensor]) -> PyTree:
         """Run the compiled code on the raw arrays."""
-        device, known = self._device, arguments + self._captured
+        device = self._device
+        known: list[Any] = [*arguments, *self._captured]  # tensors, and some `PerDevice`s
         for position, varying in self._writes:
             storage = storage_of(known[position])
             storage.version += 1
@@ -141,10 +145,10 @@ class Program:
             link_views(known[index], others, ())
         return self._result(known)
 
-    def _drive(self, runs: list[Any]) -> list[Any]:
-        """Run each component up to its next joint op, make that for all, and so on to the end."""
+    def _drive(self, runs: list[Run]) -> list[Row]:
+        """Run each component up to its next collective, make that for all, and so on."""
         device = self._device
-        replies: list[Any] = [None] * len(runs)
+        replies: list[PyTree] = [None] * len(runs)
         while True:
             if len(runs) == 1:
                 try:
@@ -166,12 +170,12 @@ class Program:
             finally:
                 REPLAYING.reset(token)
 
-    def interpret(self, arguments: list[ParallelTensor]) -> Any:
+    def interpret(self, arguments: list[ParallelTensor]) -> PyTree:
         """Send each step through `apply` again, for the layers that are watching."""
         values = dict(zip(self._inputs, arguments + self._captured))
 
-        def look_up(item: Any) -> Any:
-            return values[item] if type(item) is Value else item
+        def look_up(item: object) -> object:
+            return values[item] if type(item) is Variable else item
 
         for step in self._steps:
             args, kwargs = substitute((step.args, step.kwargs), look_up)
@@ -181,7 +185,7 @@ class Program:
         return self._result([values[value] for value in self._inputs + self._outputs])
 
 
-def _resume(runs: list[Any], replies: list[Any], index: int) -> Any:
+def _resume(runs: list[Run], replies: list[PyTree], index: int) -> Stop:
     return runs[index].send(replies[index])
 
 

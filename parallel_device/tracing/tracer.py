@@ -7,29 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from collectives.arrays.devices import on_gpu
-from collectives.errors import user_line
-from parallel_device.core import ops
-from parallel_device.core.context import Args, Kwargs, Layer, Stack
+from collectives.backend import Shape, on_gpu, user_line
+from parallel_device.core.arguments import find, substitute, tensors_in
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.context import Layer, Stack
 from parallel_device.core.dispatch import descend
-from parallel_device.core.ops import Op, primitive
-from parallel_device.core.tensor import (
-    WEAK,
-    ParallelTensor,
-    PerDevice,
-    find,
-    is_scalar,
-    substitute,
-    version_of,
-)
+from parallel_device.core.op import Op, ShapeFrom, primitive
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import ParallelTensor, version_of
+from parallel_device.core.types import WEAK, Args, Form, Kwargs, Part, PyTree
+
+Operand = ParallelTensor | PerDevice[Any]
 
 
 @dataclass(eq=False)
-class Value:
+class Variable:
     """A variable of the recorded program."""
 
     name: str
-    forms: list[Any] = field(default_factory=list)  # each component's (dtype, shape), if NumPy's
+    forms: list[Form] = field(default_factory=list)  # each component's (dtype, shape), if NumPy's
     scalar: bool = False
     weak: bool = False
     dynamic: bool = False  # its shape may be another in a replay
@@ -38,60 +34,66 @@ class Value:
 
 @dataclass
 class Step:
+    """One recorded op."""
+
     op: Op
-    args: Args  # with a Value for each tensor and `Each`
+    args: Args  # with a Variable for each tensor and `PerDevice`
     kwargs: Kwargs
-    result: Any
-    reads: list[Value]
-    gives: list[Value]
-    writes: list[Value]
+    result: PyTree
+    reads: list[Variable]
+    gives: list[Variable]
+    writes: list[Variable]
     line: str
-    errors: dict[str, Any] | None = None  # np.errstate, if the function changed it
+    errors: Kwargs | None = None  # np.errstate, if the function changed it
     to_bool: bool = False  # a Python comparison's result, to be made NumPy's bool
 
 
 @primitive(opaque=True)
-def shape_of(x: Any) -> tuple[int, ...]:
+def shape_of(x: Part) -> tuple[int, ...]:
     return getattr(x, "shape", ())
 
 
-def state_of(item: Any) -> Any:
+def state_of(item: Operand) -> object:
     """What a replay relies on in something that the function closes over."""
-    if type(item) is PerDevice:
+    if isinstance(item, PerDevice):
         return item.varying
     return item.replicated, [getattr(part, "shape", ()) for part in item._parts]
 
 
-def values_in(template: Any) -> list[Value]:
-    items: list[Any] = []
+def values_in(template: PyTree) -> list[Variable]:
+    items: list[object] = []
     substitute(template, items.append)
-    return [item for item in items if type(item) is Value]
+    return [item for item in items if type(item) is Variable]
 
 
 class Tracer(Layer):
-    def __init__(self, device: Any) -> None:
+    """Records the ops of one call as they run, or finds out why that can't be replayed."""
+
+    def __init__(self, device: BaseParallelDevice) -> None:
         self.device = device
         self.steps: list[Step] = []
-        self.captured: list[tuple[Value, Any]] = []  # tensors and `Each`es that it closes over
-        self.states: dict[Value, Any] = {}  # of those, when first used
-        self.versions: dict[Value, int] = {}
+        self.captured: list[
+            tuple[Variable, Operand]
+        ] = []  # tensors and `PerDevice`s that it closes over
+        self.states: dict[Variable, object] = {}  # of those, when first used
+        self.versions: dict[Variable, int] = {}
         self.obstacle = ""  # why the call can't be replayed
         self.has_custom_gradient = False
-        self._values: dict[int, tuple[Value, Any]] = {}
+        self._values: dict[int, tuple[Variable, object]] = {}
         self._count = 0
         self._errors = np.geterr()
 
-    def define(self, item: Any, prefix: str = "v", **facts: Any) -> Value:
-        value = Value(f"{prefix}{self._count}", **facts)
+    def define(self, item: Operand, prefix: str = "v", **facts: Any) -> Variable:
+        value = Variable(f"{prefix}{self._count}", **facts)
         self._count += 1
-        if type(item) is PerDevice:
+        if isinstance(item, PerDevice):
             item.fixed = item.fixed and prefix == "c"
             self._values[id(item)] = (value, item)
             return value
         value.weak = type(item._parts[0]) in WEAK
         if all(type(part) is np.ndarray or isinstance(part, np.generic) for part in item._parts):
             value.forms = [(part.dtype, part.shape) for part in item._parts]
-        value.scalar = is_scalar(item)
+        value.scalar = item._is_scalar
         # Weakly, so that tracing takes no more memory than running.
         self._values[id(item)] = (
             value,
@@ -99,7 +101,7 @@ class Tracer(Layer):
         )
         return value
 
-    def value_of(self, item: Any) -> Value:
+    def value_of(self, item: Operand) -> Variable:
         if id(item) not in self._values:
             if type(item) is ParallelTensor and item._device is not self.device:
                 self.give_up("uses a tensor of another device")
@@ -109,12 +111,12 @@ class Tracer(Layer):
             value = self.define(item, "c", constant=fixed)
             self.captured.append((value, item))
             self.states[value] = state_of(item)
-            self.versions[value] = 0 if type(item) is PerDevice else version_of(item)
+            self.versions[value] = version_of(item) if type(item) is ParallelTensor else 0
         return self._values[id(item)][0]
 
-    def template(self, argument: Any) -> Any:
-        def change(item: Any) -> Any:
-            if type(item) is ParallelTensor or type(item) is PerDevice:
+    def template(self, argument: PyTree) -> PyTree:
+        def change(item: object) -> object:
+            if type(item) is ParallelTensor or isinstance(item, PerDevice):
                 return self.value_of(item)
             return item.copy() if isinstance(item, np.ndarray) or on_gpu(item) else item
 
@@ -127,21 +129,23 @@ class Tracer(Layer):
         if id(tensor) not in self._values or not self.value_of(tensor).constant or "device" in how:
             self.give_up(f"reads a tensor's value, by {how.rstrip(',')}")
 
-    def read(self, tensor: ParallelTensor, how: str, value: Any) -> None:
+    def read(self, tensor: ParallelTensor, how: str, value: object) -> None:
         self.escape(tensor, how)
 
     def read_shape(self, tensor: ParallelTensor) -> None:
         if id(tensor) in self._values and self.value_of(tensor).dynamic:
             self.give_up("reads a shape that depends on values, or on other processes,")
 
-    def measured(self, tensor: ParallelTensor, shapes: PerDevice) -> None:
+    def measured(self, tensor: ParallelTensor, shapes: PerDevice[Shape]) -> None:
         if id(tensor) in self._values and (source := self.value_of(tensor)).dynamic:
             value = self.define(shapes, dynamic=True)
             self.steps.append(
                 Step(shape_of, (source,), {}, value, [source], [value], [], user_line())
             )
 
-    def handle(self, below: Stack, device: Any, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    def handle(
+        self, below: Stack, device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwargs
+    ) -> Any:
         if self.obstacle:
             return descend(below, device, op, args, kwargs)
         found = find((args, kwargs), [])
@@ -152,7 +156,7 @@ class Tracer(Layer):
         except Exception:
             self.give_up("handles an exception from an op")
             raise
-        self.has_custom_gradient |= op.name == "custom_gradient"
+        self.has_custom_gradient |= op.user_backward
         targets = op.written(args, kwargs)
         if any(type(target) is not ParallelTensor for target in targets):
             self.give_up("writes into a host array")
@@ -172,31 +176,31 @@ class Tracer(Layer):
         step = Step(op, recorded, named, self.template(result), reads, gives, writes, user_line())
         if (errors := np.geterr()) != self._errors:
             step.errors = dict(errors)
-        if type(result) is ParallelTensor and result.dtype.kind == "b" and is_scalar(result):
+        if type(result) is ParallelTensor and result.dtype.kind == "b" and result._is_scalar:
             step.to_bool = all(value.weak for value in reads) and not op.collective
         self.steps.append(step)
         return result
 
-    def _is_dynamic(self, op: Op, args: Args, kwargs: Kwargs, reads: list[Value]) -> bool:
+    def _is_dynamic(self, op: Op, args: Args, kwargs: Kwargs, reads: list[Variable]) -> bool:
         """Whether the result's shape can differ between calls with one signature."""
-        name = op.bare_name
-        if any(value.dynamic for value in reads) or name in ops.VALUE_SHAPED:
+        source = op.shape_from
+        if source is ShapeFrom.VALUES or any(value.dynamic for value in reads):
             return True
-        if op.collective:
-            alone = self.device.team.size == self.device.count and name != "recv_rows"
-            return not (op.keeps_shapes or alone)
-        if op.ufunc or name == "where":
-            return name == "where" and len(args) == 1
-        makes = name in ops.MAKERS or name in ("tri", "indices", "tril_indices", "triu_indices")
-        others = find((args if makes or not op.method and op.on_host else args[1:], kwargs), [])
-        steering = [
-            t for t in others if type(t) is ParallelTensor and not self.value_of(t).constant
-        ]
-        if name == "getitem":
+        if source is ShapeFrom.NOTHING_ELSE:
+            return False
+        if source is ShapeFrom.PEERS:
+            return self.device.size > self.device.count
+        if source is ShapeFrom.LONE_ARGUMENT:
+            return len(args) == 1
+        from_first_too = source is ShapeFrom.SIZES or (op.on_host and not op.method)
+        others = tensors_in((args if from_first_too else args[1:], kwargs))
+        steering = [tensor for tensor in others if not self.value_of(tensor).constant]
+        if source is ShapeFrom.INDEX:
             items = args[1] if isinstance(args[1], tuple) else (args[1],)
             sliced = any(find(item, []) for item in items if type(item) is slice)
-            return any(sliced or t.dtype.kind == "b" for t in steering)
+            return any(sliced or tensor.dtype.kind == "b" for tensor in steering)
         return any(
-            makes or t.dtype.kind in "biu" and (not t.ndim or name in ops.COUNT_SHAPED)
-            for t in steering
+            source is ShapeFrom.SIZES
+            or (tensor.dtype.kind in "biu" and (not tensor.ndim or source is ShapeFrom.COUNTS))
+            for tensor in steering
         )

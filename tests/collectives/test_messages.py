@@ -86,13 +86,13 @@ def test_send_waits_once_the_limit_is_pending(ranks, monkeypatch):
     def check(comm):
         own = comm._group.engine
         own._allowance = 0
-        if own.ring_link:
-            own.ring_link.rings.allowance = 0
+        if own.ring_channel:
+            own.ring_channel.rings.allowance = 0
         block = np.zeros(1 << 20)
         for number in range(12 * (comm.size > 1)):
             if comm.rank == 0:
                 comm.send(block + number, 1)
-                assert sum(own.pending().values()) <= (32 << 20) + block.nbytes
+                assert sum(own.unreceived_bytes().values()) <= (32 << 20) + block.nbytes
             elif comm.rank == 1:
                 time.sleep(0.02)
                 assert comm.recv(0)[-1] == number

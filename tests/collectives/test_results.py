@@ -127,15 +127,15 @@ def test_pieces_read_from_the_peers_memory_and_a_kernel_that_refuses(ranks):
     def check(comm):
         xs, root = [values(r, 30_000) for r in range(comm.size)], comm.size - 1
         for refusing in (False, True) if comm.transport == "shm" else ():
-            comm._fast.pull_from = 64
+            comm._fast.cross_memory_from = 64
             if refusing and comm.rank == root:  # the others are told a process that doesn't exist
-                struct.pack_into("q", comm._group.transport.memory, 384 * root + 256, 2**30)
+                struct.pack_into("q", comm._executor.transport.memory, 384 * root + 256, 2**30)
             assert_same(comm.all_gather(xs[comm.rank]), np.concatenate(xs))
             assert_same(
                 comm.scatter(xs[root], root), np.array_split(xs[root], comm.size)[comm.rank]
             )
             assert_same(comm.broadcast(xs[comm.rank], root), xs[root])
-            assert comm._fast.pull_from == (0 if refusing else 64)
+            assert comm._fast.cross_memory_from == (0 if refusing else 64)
         assert comm.all_reduce(1) == comm.size
 
     ranks(check)

@@ -6,57 +6,78 @@ all_gather      reduce_scatter, at the      permute      the inverse permutation
 reduce_scatter  all_gather
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from collectives.core.call import partition
-from collectives.core.plan import along, split_bounds
-from parallel_device.autodiff.primitives import Shape, each, full, kept_if, shapes_of
+from collectives.backend import Index, Settings, Shape, along, partition, split_bounds
+from parallel_device.autodiff.primitives import Shapes, Value, full, kept_if, per_device, shapes_of
 from parallel_device.autodiff.rules.movement import spread_to
 from parallel_device.autodiff.rules.reductions import axes_of, unreduced
 from parallel_device.autodiff.rules.table import Pullbacks, composite, rule
+from parallel_device.core.arguments import tensors_in
+from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.dispatch import apply
-from parallel_device.core.ops import primitive
+from parallel_device.core.op import Op, primitive
 from parallel_device.core.pytree import BARE
-from parallel_device.core.tensor import ParallelTensor, PerDevice, tensors_in
-from parallel_device.spmd.communication import ALL_REDUCE, MOVE, move
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import Args, Axis
+from parallel_device.spmd.bucketing import Groups
+from parallel_device.spmd.communication import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BROADCAST,
+    PERMUTE,
+    REDUCE_SCATTER,
+    Label,
+    move,
+)
 from parallel_device.spmd.exact_sum import exact_sum_rows
 
-BACKWARD = "in a backward pass"
+BACKWARD = Label(note="in a backward pass")
 
 
-def sum_over_devices(leaves: list[Any], op: str = "sum", groups: Any = None) -> list[Any]:
+def sum_over_devices(
+    leaves: list[ParallelTensor], op: str = "sum", groups: Groups = None
+) -> list[ParallelTensor]:
     paths = BARE.paths if len(leaves) == 1 else tuple(f"[{i}]" for i in range(len(leaves)))
-    return apply(ALL_REDUCE, (leaves, op, groups, paths, BACKWARD))
+    return apply(ALL_REDUCE, (leaves, op, groups, paths, BACKWARD.note))
 
 
-def _all_reduce_back(g: list[Any], op: str, groups: Any) -> list[Any]:
+def _all_reduce_back(g: list[ParallelTensor], op: str, groups: Groups) -> list[ParallelTensor]:
     totals = iter(sum_over_devices([c for c in g if c is not None], op, groups))
     return [c if c is None else next(totals) for c in g]
 
 
 @rule(ALL_REDUCE, linear=True, lists=True)
-def _all_reduce(out: Any, leaves: Any, op: str, groups: Any, *_: Any) -> Pullbacks:
+def _all_reduce(
+    out: Value, leaves: list[ParallelTensor], op: str, groups: Groups, *_: object
+) -> Pullbacks:
     return [(_all_reduce_back, op, groups)]
 
 
-def _reduce_gathered(device: Any, x: Any, op: str, groups: Any) -> Any:
+def _reduce_gathered(
+    device: BaseParallelDevice, x: ParallelTensor, op: str, groups: Groups
+) -> Value:
     if type(x) is not ParallelTensor or x.dtype.kind in "biu":
         return apply(ALL_REDUCE, ([x], op, groups, BARE.paths, ""), device=device)[0]
-    return getattr(move(device, x[None], "all_gather", axis=0, groups=groups), op)(0)
+    return getattr(move(device, ALL_GATHER, x[None], Label(), axis=0, groups=groups), op)(0)
 
 
 @composite(ALL_REDUCE)
-def _nonlinear_all_reduce(leaves: Any, op: str, groups: Any, *_: Any) -> Any:
+def _nonlinear_all_reduce(
+    leaves: list[ParallelTensor], op: str, groups: Groups, *_: object
+) -> list[Value]:
     if op not in ("prod", "min", "max"):
         return NotImplemented
     device = tensors_in(leaves)[0]._device
     return [_reduce_gathered(device, x, op, groups) for x in leaves]
 
 
-def _in_group(device: Any, groups: Any) -> tuple[PerDevice, PerDevice]:
+def _in_group(device: BaseParallelDevice, groups: Groups) -> tuple[PerDevice[int], PerDevice[int]]:
     """Each local device's group size, and its position in its group."""
     rows = partition(groups, device.size) if groups is not None else [range(device.size)]
     own = [next(row for row in rows if rank in row) for rank in device.local_ids]
@@ -64,21 +85,21 @@ def _in_group(device: Any, groups: Any) -> tuple[PerDevice, PerDevice]:
     return PerDevice([len(row) for row in own], True), PerDevice(positions, True)
 
 
-def _piece(shape: Shape, axis: int, count: int, position: int) -> Any:
+def _piece(shape: Shape, axis: int, count: int, position: int) -> Index:
     return along(axis % len(shape), *split_bounds(shape[axis], count, position))
 
 
-@composite(MOVE)
-def _nonlinear_reduce_scatter(x: Any, kind: str, settings: dict[str, Any]) -> Any:
-    if settings.get("op") not in ("prod", "min", "max"):
+@composite(REDUCE_SCATTER)
+def _nonlinear_reduce_scatter(x: ParallelTensor, settings: Settings, label: Label) -> Value:
+    if settings["op"] not in ("prod", "min", "max"):
         return NotImplemented
     whole = _reduce_gathered(x._device, x, settings["op"], settings["groups"])
     where = _in_group(x._device, settings["groups"])
-    return whole[each(x, _piece, shapes_of(x), settings["axis"], *where)].copy()
+    return whole[per_device(x, _piece, shapes_of(x), settings["axis"], *where)].copy()
 
 
 @primitive(no_alias=True, raw=True, varying=lambda *_: True)
-def piece_lengths(shape: Shape, axis: int, count: int, sizes: Any) -> np.ndarray:
+def piece_lengths(shape: Shape, axis: int, count: int, sizes: ArrayLike | None) -> np.ndarray:
     """The lengths of the `count` pieces in which an array of this shape was split; on the host."""
     if sizes is not None:
         return np.array(sizes)
@@ -86,44 +107,52 @@ def piece_lengths(shape: Shape, axis: int, count: int, sizes: Any) -> np.ndarray
     return np.array([stop - start for start, stop in bounds])
 
 
-def _lengths(g: Any, kind: str, shapes: Any, axis: int, count: int, sizes: Any, **more: Any) -> Any:
-    """Tell each device the lengths of the pieces that it was given."""
-    own = apply(piece_lengths, (shapes, axis, count, sizes), device=g._device)
-    return move(g._device, own, kind, note=BACKWARD, axis=0, on_host=True, **more)
+def _forward_lengths(
+    g: ParallelTensor, op: Op, split: Args, /, **settings: object
+) -> ParallelTensor:
+    """Tell each device the lengths of the pieces that it received in the forward pass. `split` has
+    the arguments of `piece_lengths`."""
+    own = apply(piece_lengths, split, device=g._device)
+    return move(g._device, op, own, BACKWARD._replace(on_host=True), axis=0, **settings)
 
 
-def _keep(g: Any, ranks: Sequence[int], shapes: Any) -> Any:
-    return apply(
-        kept_if, (g, PerDevice([rank in ranks for rank in g._device.local_ids], True), shapes)
-    )
+def _keep(g: ParallelTensor, ranks: Sequence[int], shapes: Shapes) -> ParallelTensor:
+    keep = PerDevice([rank in ranks for rank in g._device.local_ids], True)
+    return apply(kept_if, (g, keep, shapes))
 
 
-def _move_back(g: Any, kind: str, settings: dict[str, Any], shapes: Any) -> Any:
-    device, axis, groups = g._device, settings.get("axis", 0), settings.get("groups")
-    if kind == "broadcast":
-        return _keep(sum_over_devices([g])[0], [settings["root"]], shapes)
-    if kind == "permute":
-        return _permute_back(g, settings["pairs"], shapes)
-    if kind == "reduce_scatter":
-        if settings["op"] == "mean":
-            g = g / _in_group(device, groups)[0]
-        return move(device, g, "all_gather", note=BACKWARD, axis=axis, groups=groups)
-    if kind == "all_gather":
-        sizes = _lengths(g, "all_gather", shapes, axis, 1, None, groups=groups)
-        back = {"op": "sum", "axis": axis, "groups": groups, "sizes": sizes}
-        return move(device, g, "reduce_scatter", note=BACKWARD, **back).reshape(shapes)
-    joined = settings["concat_axis"]
+def _broadcast_back(g: ParallelTensor, settings: Settings, shapes: Shapes) -> ParallelTensor:
+    return _keep(sum_over_devices([g])[0], [settings["root"]], shapes)
+
+
+def _reduce_scatter_back(g: ParallelTensor, settings: Settings, shapes: Shapes) -> ParallelTensor:
+    axis, groups = settings["axis"], settings["groups"]
+    if settings["op"] == "mean":
+        g = g / _in_group(g._device, groups)[0]
+    return move(g._device, ALL_GATHER, g, BACKWARD, axis=axis, groups=groups)
+
+
+def _all_gather_back(g: ParallelTensor, settings: Settings, shapes: Shapes) -> ParallelTensor:
+    axis, groups = settings["axis"], settings["groups"]
+    sizes = _forward_lengths(g, ALL_GATHER, (shapes, axis, 1, None), groups=groups)
+    back = {"op": "sum", "axis": axis, "groups": groups, "sizes": sizes}
+    return move(g._device, REDUCE_SCATTER, g, BACKWARD, **back).reshape(shapes)
+
+
+def _all_to_all_back(g: ParallelTensor, settings: Settings, shapes: Shapes) -> ParallelTensor:
+    device, axis, joined = g._device, settings["axis"], settings["concat_axis"]
     if (axis - joined) % g.ndim:
-        sizes = _lengths(g, "all_gather", shapes, joined, 1, None)
+        sizes = _forward_lengths(g, ALL_GATHER, (shapes, joined, 1, None))
     else:
-        sizes = _lengths(g, kind, shapes, axis, device.size, settings.get("sizes"), concat_axis=0)
-    return move(device, g, kind, note=BACKWARD, axis=joined, concat_axis=axis, sizes=sizes)
+        split = (shapes, axis, device.size, settings.get("sizes"))
+        sizes = _forward_lengths(g, ALL_TO_ALL, split, concat_axis=0)
+    return move(device, ALL_TO_ALL, g, BACKWARD, axis=joined, concat_axis=axis, sizes=sizes)
 
 
-def _permute_back(g: Any, pairs: Any, shapes: Any) -> Any:
+def _permute_back(g: ParallelTensor, settings: Settings, shapes: Shapes) -> ParallelTensor:
     """A source may have several dests, and then needs a turn for each."""
     turns: list[dict[int, int]] = []
-    for source, dest in sorted(map(tuple, pairs)):
+    for source, dest in sorted(map(tuple, settings["pairs"])):
         turn = next((turn for turn in turns if source not in turn), None)
         if turn is None:
             turns.append(turn := {})
@@ -132,20 +161,26 @@ def _permute_back(g: Any, pairs: Any, shapes: Any) -> Any:
     for turn in turns:
         inverse = [(dest, source) for source, dest in turn.items()]
         total = total + _keep(
-            move(g._device, g, "permute", note=BACKWARD, pairs=inverse), list(turn), shapes
+            move(g._device, PERMUTE, g, BACKWARD, pairs=inverse), list(turn), shapes
         )
     return total
 
 
-@rule(MOVE, linear=True)
-def _move(out: Any, x: Any, kind: str, settings: dict[str, Any]) -> Pullbacks:
-    return [(_move_back, kind, settings, shapes_of(x))]
+def _move_rule(op: Op, back: Callable[..., ParallelTensor]) -> None:
+    rule(op, linear=True)(lambda out, x, settings, label: [(back, settings, shapes_of(x))])
 
 
-def _exact_sum_back(g: Any, shapes: Any, axes: tuple[int, ...]) -> Any:
+_move_rule(BROADCAST, _broadcast_back)
+_move_rule(REDUCE_SCATTER, _reduce_scatter_back)
+_move_rule(ALL_GATHER, _all_gather_back)
+_move_rule(ALL_TO_ALL, _all_to_all_back)
+_move_rule(PERMUTE, _permute_back)
+
+
+def _exact_sum_back(g: ParallelTensor, shapes: Shapes, axes: tuple[int, ...]) -> Value:
     return spread_to(unreduced(sum_over_devices([g])[0], axes, False), shapes)
 
 
 @rule(exact_sum_rows, linear=True)
-def _exact_sum(out: Any, x: Any, axis: Any, note: str) -> Pullbacks:
+def _exact_sum(out: Value, x: ParallelTensor, axis: Axis, note: str) -> Pullbacks:
     return [(_exact_sum_back, shapes_of(x), axes_of(x, axis))]

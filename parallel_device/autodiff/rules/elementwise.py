@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device.autodiff.primitives import stopped
+from parallel_device.autodiff.primitives import Value, stopped
 from parallel_device.autodiff.rules.table import (
     CONSTANT,
     RULES,
@@ -23,21 +23,21 @@ from parallel_device.core.dispatch import apply
 LN2, LN10 = math.log(2), math.log(10)
 
 
-def _share(g: Any, wins: Any, ties: Any) -> Any:
+def _share(g: Value, wins: Value, ties: Value) -> Value:
     return np.where(wins, g, np.where(ties, g / 2, 0))
 
 
-def _by_base(g: Any, x: Any, y: Any) -> Any:
+def _by_base(g: Value, x: Value, y: Value) -> Value:
     if type(y) in (int, float):
         return g * (2 * x) if y == 2 else g * 0 if y == 0 else g * (y * x ** (y - 1))
     return g * y * x ** np.where((y == 0) & (x == 0), 1, y - 1.0)
 
 
-def _over(x: Any, length: Any) -> Any:
+def _over(x: Value, length: Value) -> Value:
     return x / np.where(length == 0, 1, length)
 
 
-def _sinc_slope(out: Any, x: Any) -> Any:
+def _sinc_slope(out: Value, x: Value) -> Value:
     small = np.abs(x) < 1e-4  # the quotient cancels there, and the series doesn't
     return np.where(small, -(np.pi**2) / 3 * x, (np.cos(np.pi * x) - out) / np.where(small, 1, x))
 
@@ -127,37 +127,44 @@ for _names, _partials in PARTIALS.items():
 
 
 @composite("clip")
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def _clip(
+    a: Value,
+    a_min: Value | None = None,
+    a_max: Value | None = None,
+    *,
+    min: Value | None = None,
+    max: Value | None = None,
+) -> Value:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     a = a if low is None else np.maximum(a, low)
     return +a if high is None else np.minimum(a, high)
 
 
 @composite("modf")
-def _modf(x: Any) -> Any:
+def _modf(x: Value) -> Value:
     return np.fmod(x, 1), np.trunc(x)
 
 
 @composite("divmod")
-def _divmod(x: Any, y: Any) -> Any:
+def _divmod(x: Value, y: Value) -> Value:
     return np.floor_divide(x, y), np.remainder(x, y)
 
 
 @composite("frexp")
-def _frexp(x: Any) -> Any:
+def _frexp(x: Value) -> Value:
     exponent = np.frexp(apply(stopped, (x,)))[1]
     return np.ldexp(x, -exponent), exponent
 
 
 @composite("polyval")
-def _polyval(p: Any, x: Any) -> Any:
+def _polyval(p: Value, x: Value) -> Value:
     total = x * 0
     for coefficient in p:
         total = total * x + coefficient
     return total
 
 
-def _outer(ufunc: np.ufunc) -> Callable[..., Any]:
+def _outer(ufunc: np.ufunc) -> Callable[..., Value]:
     return lambda a, b: ufunc(operand(a)[(..., *[None] * np.ndim(b))], b)
 
 

@@ -1,19 +1,23 @@
 """Joins, stacks and sorting, written with `concatenate` and indexing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from parallel_device.autodiff.primitives import Value
 from parallel_device.autodiff.rules.table import (
     composite,
     operand,
 )
-from parallel_device.core.tensor import ParallelTensor, tensors_in
+from parallel_device.core.arguments import tensors_in
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import PyTree
 
 
 @composite("concatenate")
-def _flat_concatenate(arrays: Any, axis: int | None = 0, **options: Any) -> Any:
+def _flat_concatenate(arrays: Sequence[Value], axis: int | None = 0, **options: Any) -> Value:
     if axis is None:
         return np.concatenate([np.ravel(_as_tensor(array)) for array in arrays], **options)
     if type(arrays) is ParallelTensor:
@@ -21,7 +25,7 @@ def _flat_concatenate(arrays: Any, axis: int | None = 0, **options: Any) -> Any:
     return NotImplemented
 
 
-def _as_tensor(value: Any) -> Any:
+def _as_tensor(value: Value) -> Value:
     """A nested list that holds tensors, as one."""
     if isinstance(value, list | tuple) and tensors_in(value):
         return np.stack([_as_tensor(item) for item in value])
@@ -29,28 +33,30 @@ def _as_tensor(value: Any) -> Any:
 
 
 @composite("array", "asarray", "asanyarray")
-def _array(value: Any, dtype: Any = None, *, ndmin: int = 0, **options: Any) -> Any:
+def _array(
+    value: Value, dtype: DTypeLike | None = None, *, ndmin: int = 0, **options: Any
+) -> Value:
     if type(value) is ParallelTensor:
         return NotImplemented
     stacked = _at_least(_as_tensor(value), ndmin)
     return stacked if dtype is None else stacked.astype(dtype)
 
 
-def _at_least(x: Any, ndim: int) -> Any:
+def _at_least(x: Value, ndim: int) -> Value:
     x = x if hasattr(x, "ndim") else np.asarray(x)
     return x[(None,) * (ndim - x.ndim)] if x.ndim < ndim else x
 
 
-def _as_3d(x: Any) -> Any:
+def _as_3d(x: Value) -> Value:
     return x if np.ndim(x) >= 3 else _at_least(x, 2)[..., None]
 
 
-def _each_or_one(change: Callable[[Any], Any]) -> Callable[..., Any]:
+def _each_or_one(change: Callable[[Value], Value]) -> Callable[..., Value]:
     return lambda *xs: change(xs[0]) if len(xs) == 1 else tuple(map(change, xs))
 
 
-def _joining(prepare: Callable[[Any], Any], axis: int) -> Callable[..., Any]:
-    def join(arrays: Any, **options: Any) -> Any:
+def _joining(prepare: Callable[[Value], Value], axis: int) -> Callable[..., Value]:
+    def join(arrays: Sequence[Value], **options: Any) -> Value:
         pieces = [prepare(_as_tensor(array)) for array in arrays]
         return np.concatenate(pieces, min(axis, pieces[0].ndim - 1), **options)
 
@@ -67,24 +73,24 @@ composite("column_stack")(_joining(lambda x: x if np.ndim(x) > 1 else _at_least(
 
 
 @composite("stack")
-def _stack(arrays: Any, axis: int = 0, **options: Any) -> Any:
+def _stack(arrays: Sequence[Value], axis: int = 0, **options: Any) -> Value:
     return np.concatenate([np.expand_dims(_as_tensor(a), axis) for a in arrays], axis, **options)
 
 
 @composite("append")
-def _append(arr: Any, values: Any, axis: int | None = None) -> Any:
+def _append(arr: Value, values: Value, axis: int | None = None) -> Value:
     return np.concatenate([arr, values], axis)
 
 
 @composite("block")
-def _block(arrays: Any) -> Any:
-    def depth(item: Any) -> int:
+def _block(arrays: Sequence[Value]) -> Value:
+    def depth(item: PyTree) -> int:
         return 1 + depth(item[0]) if isinstance(item, list) else 0
 
-    def ndim(item: Any) -> int:
+    def ndim(item: PyTree) -> int:
         return max(map(ndim, item)) if isinstance(item, list) else np.ndim(item)
 
-    def build(item: Any) -> Any:
+    def build(item: PyTree) -> Value:
         if not isinstance(item, list):
             return _at_least(item, max(ndim(arrays), depth(arrays)))
         return np.concatenate([build(inner) for inner in item], -depth(item))
@@ -93,14 +99,14 @@ def _block(arrays: Any) -> Any:
 
 
 @composite("sort")
-def _sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
+def _sort(a: Value, axis: int | None = -1, kind: object = None, *, stable: object = None) -> Value:
     if axis is None:
         a, axis = a.ravel(), 0
     return np.take_along_axis(a, np.argsort(a, axis, kind="stable"), axis)
 
 
 @composite("diff")
-def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+def _diff(a: Value, n: int = 1, axis: int = -1) -> Value:
     lead = (slice(None),) * (axis % a.ndim)
     for _ in range(n):
         a = a[(*lead, slice(1, None))] - a[(*lead, slice(-1))]

@@ -5,22 +5,24 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
 
-from parallel_device.autodiff.primitives import shapes_of
+from parallel_device.autodiff.primitives import Shapes, Value, shapes_of
 from parallel_device.autodiff.rules.movement import spread_to
 from parallel_device.autodiff.rules.origins import moving
 from parallel_device.autodiff.rules.table import Pullbacks, composite, operand, rule, unsupported
+from parallel_device.core.types import PyTree
 
 LETTERS = string.ascii_letters
 
 
-def _matmul_left(g: Any, b: Any, a_ndim: int) -> Any:
+def _matmul_left(g: Value, b: Value, a_ndim: int) -> Value:
     if b.ndim == 1:
         return g[..., None] * b
     return (b @ g[..., None])[..., 0] if a_ndim == 1 else g @ b.mT
 
 
-def _matmul_right(g: Any, a: Any, b_ndim: int) -> Any:
+def _matmul_right(g: Value, a: Value, b_ndim: int) -> Value:
     if a.ndim == 1:
         return g * a if b_ndim == 1 else a[:, None] * g[..., None, :]
     if b_ndim == 1:
@@ -32,20 +34,20 @@ def _matmul_right(g: Any, a: Any, b_ndim: int) -> Any:
 
 
 @rule("matmul", "linalg.matmul")
-def _matmul(out: Any, a: Any, b: Any, *, dtype: Any = None) -> Pullbacks:
+def _matmul(out: Value, a: Value, b: Value, *, dtype: DTypeLike | None = None) -> Pullbacks:
     a, b = operand(a), operand(b)
     return [(_matmul_left, b, a.ndim), (_matmul_right, a, b.ndim)]
 
 
 @composite("dot")
-def _dot(a: Any, b: Any, out: None = None) -> Any:
+def _dot(a: Value, b: Value, out: None = None) -> Value:
     if not np.ndim(a) or not np.ndim(b):
         return np.multiply(a, b)
     return np.matmul(a, b) if np.ndim(b) <= 2 else np.tensordot(a, b, (-1, -2))
 
 
 @composite("inner")
-def _inner(a: Any, b: Any) -> Any:
+def _inner(a: Value, b: Value) -> Value:
     return np.tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else np.multiply(a, b)
 
 
@@ -57,7 +59,7 @@ composite("vecmat")(lambda a, b: np.matmul(operand(a)[..., None, :], b)[..., 0, 
 
 
 @composite("tensordot", "linalg.tensordot")
-def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+def _tensordot(a: Value, b: Value, axes: PyTree = 2) -> Value:
     left, right = list(LETTERS[: np.ndim(a)]), list(LETTERS[26 : 26 + np.ndim(b)])
     pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     for i, j in zip(*(normalize_axis_tuple(p, len(s)) for p, s in zip(pairs, (left, right)))):
@@ -80,15 +82,21 @@ def _subscripts(spec: str, ndims: list[int]) -> tuple[list[str], str]:
 
 
 def _einsum_back(
-    g: Any, output: str, own: str, shapes: Any, terms: list[str], others: list[Any], optimize: Any
-) -> Any:
+    g: Value,
+    output: str,
+    own: str,
+    shapes: Shapes,
+    terms: list[str],
+    others: list[Any],
+    optimize: bool,
+) -> Value:
     known = "".join(letter for letter in own if letter in output + "".join(terms))
     product = np.einsum(f"{','.join([output, *terms])}->{known}", g, *others, optimize=optimize)
     return spread_to(product[tuple(slice(None) if c in known else None for c in own)], shapes)
 
 
 @composite("einsum")
-def _without_repeats(spec: Any, *operands: Any, **options: Any) -> Any:
+def _without_repeats(spec: object, *operands: Value, **options: Any) -> Value:
     """Take diagonals first, so that the rule sees each letter once in an operand."""
     if not isinstance(spec, str):
         raise unsupported("einsum with lists of axes; give the subscripts as a string")
@@ -105,7 +113,11 @@ def _without_repeats(spec: Any, *operands: Any, **options: Any) -> Any:
 
 @rule("einsum")
 def _einsum(
-    out: Any, spec: str, *operands: Any, optimize: Any = False, dtype: Any = None
+    out: Value,
+    spec: str,
+    *operands: Value,
+    optimize: object = False,
+    dtype: DTypeLike | None = None,
 ) -> Pullbacks:
     arrays = [operand(x) for x in operands]
     terms, output = _subscripts(spec, [np.ndim(x) for x in arrays])
@@ -118,47 +130,47 @@ def _einsum(
     return pullbacks
 
 
-def _solve_right(g: Any, a: Any, vector: bool) -> Any:
+def _solve_right(g: Value, a: Value, vector: bool) -> Value:
     return np.linalg.solve(a.mT, g[..., None])[..., 0] if vector else np.linalg.solve(a.mT, g)
 
 
-def _solve_left(g: Any, a: Any, x: Any, vector: bool) -> Any:
+def _solve_left(g: Value, a: Value, x: Value, vector: bool) -> Value:
     by_b = _solve_right(g, a, vector)
     return -by_b[..., :, None] * x[..., None, :] if vector else -by_b @ x.mT
 
 
 @rule("linalg.solve")
-def _solve(out: Any, a: Any, b: Any) -> Pullbacks:
+def _solve(out: Value, a: Value, b: Value) -> Pullbacks:
     a, vector = operand(a), np.ndim(b) == 1
     return [(_solve_left, a, out, vector), (_solve_right, a, vector)]
 
 
 @rule("linalg.inv")
-def _inv(out: Any, a: Any) -> Pullbacks:
+def _inv(out: Value, a: Value) -> Pullbacks:
     return [(lambda g, inverse: -inverse.mT @ g @ inverse.mT, out)]
 
 
-def _by_inverse(g: Any, a: Any) -> Any:
+def _by_inverse(g: Value, a: Value) -> Value:
     return g[..., None, None] * np.linalg.inv(a).mT
 
 
 @rule("linalg.det")
-def _det(out: Any, a: Any) -> Pullbacks:
+def _det(out: Value, a: Value) -> Pullbacks:
     return [(lambda g, a, determinant: _by_inverse(g * determinant, a), a, out)]
 
 
 @rule("linalg.slogdet")
-def _slogdet(out: Any, a: Any) -> Pullbacks:
+def _slogdet(out: Value, a: Value) -> Pullbacks:
     return [(lambda g, a: None if g[1] is None else _by_inverse(g[1], a), a)]
 
 
-def _into_triangle(g: Any, lower: bool) -> Any:
+def _into_triangle(g: Value, lower: bool) -> Value:
     """NumPy reads one triangle of a symmetric matrix, so that is where the gradient belongs."""
     folded = np.tril(g) + np.tril(g.mT, -1)
     return folded if lower else folded.mT
 
 
-def _cholesky_back(g: Any, factor: Any, upper: bool) -> Any:
+def _cholesky_back(g: Value, factor: Value, upper: bool) -> Value:
     if upper:
         g, factor = g.mT, factor.mT
     product = factor.mT @ g
@@ -168,11 +180,11 @@ def _cholesky_back(g: Any, factor: Any, upper: bool) -> Any:
 
 
 @rule("linalg.cholesky")
-def _cholesky(out: Any, a: Any, *, upper: bool = False) -> Pullbacks:
+def _cholesky(out: Value, a: Value, *, upper: bool = False) -> Pullbacks:
     return [(_cholesky_back, out, upper)]
 
 
-def _eigh_back(g: Any, values: Any, vectors: Any, lower: bool) -> Any:
+def _eigh_back(g: Value, values: Value, vectors: Value, lower: bool) -> Value:
     by_values, by_vectors = g
     total = 0 if by_values is None else vectors * by_values[..., None, :]
     if by_vectors is not None:
@@ -184,18 +196,18 @@ def _eigh_back(g: Any, values: Any, vectors: Any, lower: bool) -> Any:
 
 
 @rule("linalg.eigh")
-def _eigh(out: Any, a: Any, UPLO: str = "L") -> Pullbacks:
+def _eigh(out: Value, a: Value, UPLO: str = "L") -> Pullbacks:
     return [(_eigh_back, *out, UPLO.upper() == "L")]
 
 
 composite("linalg.eigvalsh")(lambda a, UPLO="L": np.linalg.eigh(a, UPLO)[0])
 
 
-def _svdvals_back(g: Any, a: Any) -> Any:
+def _svdvals_back(g: Value, a: Value) -> Value:
     u, _, vh = np.linalg.svd(a, full_matrices=False)
     return u * g[..., None, :] @ vh
 
 
 @rule("linalg.svdvals")
-def _svdvals(out: Any, a: Any) -> Pullbacks:
+def _svdvals(out: Value, a: Value) -> Pullbacks:
     return [(_svdvals_back, a)]

@@ -3,18 +3,14 @@ input's positions to see where each element came from, and add each cotangent ba
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from parallel_device.autodiff.primitives import (
-    Shape,
-    beside,
-    each,
-    is_basic,
-    shapes_of,
-)
+from collectives.backend import Index, Shape
+from parallel_device.autodiff.primitives import Value, apply_like, is_basic, per_device, shapes_of
 from parallel_device.autodiff.rules.movement import scatter_back
 from parallel_device.autodiff.rules.table import (
     RULES,
@@ -25,14 +21,15 @@ from parallel_device.autodiff.rules.table import (
     same,
     unsupported,
 )
-from parallel_device.core import ops
-from parallel_device.core.ops import Op, primitive
+from parallel_device.core.numpy_ops import SET_FLAT, SETITEM
+from parallel_device.core.op import primitive
+from parallel_device.core.types import Args, Kwargs
 
 
 @primitive(no_alias=True, on_host=True)
 def origins(
-    function: Callable[..., Any], args: Any, kwargs: Any, data: Sequence[int], traced: int
-) -> Any:
+    function: Callable[..., Any], args: Args, kwargs: Kwargs, data: Sequence[int], traced: int
+) -> list[np.ndarray]:
     """For each element of the op's results, its flat position in argument `traced`, or -1.
     The arguments at the positions `data` are given by their shapes."""
     stand_ins = list(args)
@@ -50,16 +47,27 @@ def _with_spare(shape: Shape) -> Shape:
     return (math.prod(shape) + 1,)
 
 
-def _move_back(g: Any, function: Any, args: Any, kwargs: Any, data: Any, traced: int) -> Any:
+def _move_back(
+    g: Value,
+    function: Callable[..., Any],
+    args: Args,
+    kwargs: Kwargs,
+    data: Sequence[int],
+    traced: int,
+) -> Value:
     cotangents = g if isinstance(g, list) else [g]
     some = next(cotangent for cotangent in cotangents if cotangent is not None)
-    maps = beside(some, origins, function, args, kwargs, data, traced)
-    flat = each(some, _with_spare, args[traced])  # the last place takes what came from elsewhere
+    maps = apply_like(some, origins, function, args, kwargs, data, traced)
+    flat = per_device(
+        some, _with_spare, args[traced]
+    )  # the last place takes what came from elsewhere
     total, *others = (scatter_back(c, m, flat) for c, m in zip(cotangents, maps) if c is not None)
     return sum(others, total)[:-1].reshape(args[traced])
 
 
-def moving(function: Any, data: tuple[int, ...], args: Any, kwargs: Any) -> Pullbacks:
+def moving(
+    function: Callable[..., Any], data: tuple[int, ...], args: Args, kwargs: Kwargs
+) -> Pullbacks:
     """The pullbacks of a call whose arguments at the positions `data` are moved."""
     data = tuple(position for position in data if position < len(args))
     shaped = tuple(shapes_of(arg) if i in data else arg for i, arg in enumerate(args))
@@ -69,66 +77,77 @@ def moving(function: Any, data: tuple[int, ...], args: Any, kwargs: Any) -> Pull
     ]
 
 
-def _moving_rule(function: Any, data: tuple[int, ...]) -> Rule:
+def _moving_rule(function: Callable[..., Any], data: tuple[int, ...]) -> Rule:
     return Rule(lambda out, *args, **kwargs: moving(function, data, args, kwargs), data == (0,))
 
 
-MOVERS = {
-    (
-        0,
-    ): "tile repeat roll rollaxis flip fliplr flipud rot90 diag diagflat diagonal tril triu take "
-    "take_along_axis compress delete split array_split hsplit vsplit dsplit unstack "
+def _declare_moves(names: str, *data: int) -> None:
+    for key in keys_of(tuple(names.split())):
+        RULES[key] = _moving_rule(key, data)
+
+
+_declare_moves(
+    "tile repeat roll rollaxis flip fliplr flipud rot90 diag diagflat diagonal tril triu take "
+    "take_along_axis .compress delete split array_split hsplit vsplit dsplit unstack "
     "linalg.diagonal",
-    (0, 2): "insert",
-}
-for _data, _names in MOVERS.items():
-    for _key in keys_of(tuple(_names.split())):
-        RULES[_key] = _moving_rule(_key, _data)
+    0,
+)
+_declare_moves("insert", 0, 2)
 RULES[np.compress] = _moving_rule(np.compress, (1,))
 for _key in (np.resize, np.lib.stride_tricks.sliding_window_view):
     RULES[_key] = _moving_rule(_key, (0,))
 
 
 @rule("pad")
-def _pad(out: Any, array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Pullbacks:
+def _pad(
+    out: Value, array: Value, pad_width: ArrayLike, mode: str = "constant", **options: Any
+) -> Pullbacks:
     moves = mode in ("constant", "edge", "wrap", "reflect", "symmetric")
     if not moves or options.get("reflect_type", "even") != "even":
         raise unsupported(f"pad with mode {mode!r} and {options or 'its defaults'}")
     return moving(np.pad, (0,), (array, pad_width, mode), {})
 
 
-def _blank(g: Any, index: Any) -> Any:
+def _blank(g: Value, index: Index) -> Value:
     g = g.copy()
     g[index] = 0
     return g
 
 
-def _after(write: Callable[..., Any]) -> Callable[..., Any]:
+def _after(write: Callable[..., Any]) -> Callable[..., Value]:
     """A function that writes its first argument, as one that returns it."""
 
-    def returning(target: Any, *args: Any, **kwargs: Any) -> Any:
+    def returning(target: Value, *args: Any, **kwargs: Any) -> Value:
         write(target, *args, **kwargs)
         return target
 
     return returning
 
 
-@rule(ops.SETITEM)
-def _setitem(out: Any, target: Any, index: Any, value: Any) -> Pullbacks:
+@rule(SETITEM)
+def _setitem(out: Value, target: Value, index: object, value: Value) -> Pullbacks:
     if is_basic(index):
         return [(_blank, index), None, (operator.getitem, index)]
     return moving(_after(operator.setitem), (0, 2), (target, index, value), {})  # the last one wins
 
 
-# The ops that move their argument at this position into their first.
-WRITERS = {"copyto": 1, ".fill": 1, "fill_diagonal": 1}
-WRITERS |= dict.fromkeys(("put", ".put", "putmask", "place", "put_along_axis", "flat"), 2)
+def _add_at_rule(take: Callable[..., Value]) -> Rule:
+    return Rule(lambda out, target, index, value: [(same,), None, (take, index)])
 
 
-def writer_rule(op: Op) -> Rule | None:
-    if op is ops.SETITEM:
-        return RULES[op.key]
-    if op.key in ((np.add, "at"), (np.subtract, "at")):
-        take = operator.getitem if op.key[0] is np.add else lambda g, index: -g[index]
-        return Rule(lambda out, target, index, value: [(same,), None, (take, index)])
-    return _moving_rule(_after(op.function), (0, WRITERS[op.name])) if op.name in WRITERS else None
+def _writer_rule(write: Callable[..., None], source: int) -> Rule:
+    """For an op that moves the elements of its argument `source` into its first."""
+    return _moving_rule(_after(write), (0, source))
+
+
+# The rules of ops that write their first argument. `out` is that argument, after the write.
+WRITE_RULES: dict[Hashable, Rule] = {
+    SETITEM.key: RULES[SETITEM.key],
+    (np.add, "at"): _add_at_rule(operator.getitem),
+    (np.subtract, "at"): _add_at_rule(lambda g, index: -g[index]),
+    **{key: _writer_rule(key, 1) for key in keys_of(("copyto", ".fill", "fill_diagonal"))},
+    **{
+        key: _writer_rule(key, 2)
+        for key in keys_of(("put", "putmask", "place", "put_along_axis", SET_FLAT))
+    },
+}

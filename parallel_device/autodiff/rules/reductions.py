@@ -1,30 +1,37 @@
 """Derivatives of reductions and running totals."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
 
-from parallel_device.autodiff.primitives import count_along, each, shapes_of
+from parallel_device.autodiff.primitives import (
+    Axes,
+    Shapes,
+    Value,
+    count_along,
+    per_device,
+    shapes_of,
+)
 from parallel_device.autodiff.rules.movement import spread_to
 from parallel_device.autodiff.rules.table import Pullbacks, composite, operand, rule, unsupported
+from parallel_device.core.types import Axis
 
-Axes = tuple[int, ...]
 
-
-def axes_of(x: Any, axis: Any) -> Axes:
+def axes_of(x: Value, axis: Axis) -> Axes:
     return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
 
 
-def unreduced(value: Any, axes: Axes, keepdims: bool) -> Any:
+def unreduced(value: Value, axes: Axes, keepdims: bool) -> Value:
     """A reduction's result or cotangent, with its axes back so that it broadcasts."""
     if keepdims or not value.ndim or not axes:
         return value
     return value[tuple(None if i in axes else slice(None) for i in range(max(axes) + 1))]
 
 
-def _sum_back(g: Any, shapes: Any, axes: Axes, keepdims: bool) -> Any:
+def _sum_back(g: Value, shapes: Shapes, axes: Axes, keepdims: bool) -> Value:
     return spread_to(unreduced(g, axes, keepdims), shapes)
 
 
@@ -32,16 +39,16 @@ def _divisor(shape: tuple[int, ...], axes: Axes) -> int:
     return count_along(shape, axes) or 1
 
 
-def _mean_back(g: Any, shapes: Any, axes: Axes, keepdims: bool) -> Any:
-    return _sum_back(g / each(g, _divisor, shapes, axes), shapes, axes, keepdims)
+def _mean_back(g: Value, shapes: Shapes, axes: Axes, keepdims: bool) -> Value:
+    return _sum_back(g / per_device(g, _divisor, shapes, axes), shapes, axes, keepdims)
 
 
 def _linear_reduction(back: Callable[..., Any]) -> Callable[..., Pullbacks]:
     def pullbacks(
-        result: Any,
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
+        result: Value,
+        a: Value,
+        axis: Axis = None,
+        dtype: DTypeLike | None = None,
         out: None = None,
         keepdims: bool = False,
     ) -> Pullbacks:
@@ -55,14 +62,18 @@ rule("mean", linear=True)(_linear_reduction(_mean_back))
 
 
 @composite("sum")
-def _masked_sum(a: Any, *args: Any, where: Any = True, initial: Any = None, **options: Any) -> Any:
+def _masked_sum(
+    a: Value, *args: Any, where: Value | bool = True, initial: object = None, **options: Any
+) -> Value:
     if where is True and initial is None:
         return NotImplemented
     total = np.sum(np.where(where, a, 0), *args, **options)
     return total if initial is None else total + initial
 
 
-def product_of_others(x: Any, total: Callable[[Any], Any], product: Callable[[Any], Any]) -> Any:
+def product_of_others(
+    x: Value, total: Callable[[Value], Value], product: Callable[[Value], Value]
+) -> Value:
     """For each element, the product of the others in its group. `total` and `product` give each
     element its group's. Zeros are kept apart, in a way that leaves second derivatives right."""
     zero = x == 0
@@ -72,7 +83,7 @@ def product_of_others(x: Any, total: Callable[[Any], Any], product: Callable[[An
     return product(safe) / safe * factor
 
 
-def _prod_back(g: Any, x: Any, axes: Axes, keepdims: bool) -> Any:
+def _prod_back(g: Value, x: Value, axes: Axes, keepdims: bool) -> Value:
     others = product_of_others(
         x, lambda v: v.sum(axes, keepdims=True), lambda v: v.prod(axes, keepdims=True)
     )
@@ -81,17 +92,17 @@ def _prod_back(g: Any, x: Any, axes: Axes, keepdims: bool) -> Any:
 
 @rule("prod")
 def _prod(
-    result: Any,
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
+    result: Value,
+    a: Value,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
     out: None = None,
     keepdims: bool = False,
 ) -> Pullbacks:
     return [(_prod_back, a, axes_of(a, axis), keepdims)]
 
 
-def _extreme_back(g: Any, x: Any, result: Any, axes: Axes, keepdims: bool) -> Any:
+def _extreme_back(g: Value, x: Value, result: Value, axes: Axes, keepdims: bool) -> Value:
     wins = x == unreduced(result, axes, keepdims)
     count = np.maximum(wins.sum(axes, keepdims=True), 1).astype(g.dtype)
     return np.where(wins, unreduced(g, axes, keepdims) / count, 0)
@@ -99,18 +110,18 @@ def _extreme_back(g: Any, x: Any, result: Any, axes: Axes, keepdims: bool) -> An
 
 @rule("max", "min", "amax", "amin", "nanmax", "nanmin")
 def _extreme(
-    result: Any,
-    a: Any,
-    axis: Any = None,
+    result: Value,
+    a: Value,
+    axis: Axis = None,
     out: None = None,
     keepdims: bool = False,
-    initial: Any = None,
+    initial: object = None,
 ) -> Pullbacks:
     return [(_extreme_back, a, result, axes_of(a, axis), keepdims)]
 
 
 @composite("ptp")
-def _ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _ptp(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
     return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
 
 
@@ -120,34 +131,34 @@ def _freedom(shape: tuple[int, ...], axes: Axes, ddof: float) -> float:
 
 @composite("var")
 def _var(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
+    a: Value,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
     out: None = None,
     ddof: float = 0,
     keepdims: bool = False,
     *,
     correction: float = 0,
-) -> Any:
+) -> Value:
     axes, a = axes_of(a, axis), a if dtype is None else a.astype(dtype)
     deviations = a - a.mean(axes, keepdims=True)
-    freedom = each(a, _freedom, shapes_of(a), axes, ddof or correction)
+    freedom = per_device(a, _freedom, shapes_of(a), axes, ddof or correction)
     return np.square(deviations).sum(axes, keepdims=keepdims) / freedom
 
 
-def root(squares: Any) -> Any:
+def root(squares: Value) -> Value:
     """A square root whose slope at 0 is taken as 0, as suits a length."""
     zero = squares == 0
     return np.sqrt(squares + zero) * ~zero
 
 
 @composite("std")
-def _std(*args: Any, **options: Any) -> Any:
+def _std(*args: Any, **options: Any) -> Value:
     return root(_var(*args, **options))
 
 
 @composite("average")
-def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+def _average(a: Value, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Value:
     if weights is None:
         return a.mean(axis, keepdims=keepdims)
     a, weights = operand(a), operand(weights)
@@ -157,31 +168,35 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
 
 
 @composite("nansum")
-def _nansum(a: Any, *args: Any, **options: Any) -> Any:
+def _nansum(a: Value, *args: Any, **options: Any) -> Value:
     return np.where(np.isnan(a), 0, a).sum(*args, **options)
 
 
 @composite("nanmean")
-def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _nanmean(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
     count = (~np.isnan(a)).sum(axis, keepdims=keepdims).astype(a.dtype)
     return _nansum(a, axis, keepdims=keepdims) / count
 
 
-def _cumsum_back(g: Any, shapes: Any, axis: int) -> Any:
+def _cumsum_back(g: Value, shapes: Shapes, axis: int) -> Value:
     return np.flip(np.flip(g, axis).cumsum(axis), axis).reshape(shapes)
 
 
 @rule("cumsum", linear=True)
-def _cumsum(result: Any, a: Any, axis: Any = None, dtype: Any = None) -> Pullbacks:
+def _cumsum(
+    result: Value, a: Value, axis: Axis = None, dtype: DTypeLike | None = None
+) -> Pullbacks:
     return [(_cumsum_back, shapes_of(a), axis or 0)]
 
 
 @composite("trace")
-def _trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+def _trace(
+    a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
+) -> Value:
     return np.diagonal(a, offset, axis1, axis2).sum(-1, dtype=dtype)
 
 
-def _along_first_axis(function: Callable[..., Any]) -> Callable[..., Any]:
+def _along_first_axis(function: Callable[..., Any]) -> Callable[..., Value]:
     return lambda a, axis=0, **options: function(a, axis, **options)
 
 
@@ -193,7 +208,7 @@ composite((np.add, "accumulate"))(_along_first_axis(np.cumsum))
 
 
 @composite("linalg.norm")
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def _norm(x: Value, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Value:
     axes = axes_of(x, axis)
     if ord is None or ord == "fro" or (ord == 2 and len(axes) == 1):
         return root(np.square(x).sum(axes, keepdims=keepdims))
@@ -208,7 +223,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     if ord in (1, -1, np.inf, -np.inf):
         values = np.abs(x).sum(axes[abs(ord) != 1], keepdims=True)
     elif ord in (2, -2, "nuc"):
-        singular = np.linalg.svdvals(np.moveaxis(x, axes, (-2, -1)))
+        singular = np.linalg.svdvals(np.moveaxis(cast(np.ndarray, x), axes, (-2, -1)))
         values = np.moveaxis(singular[..., None], (-2, -1), axes)
     else:
         raise unsupported(f"linalg.norm with ord={ord!r}")

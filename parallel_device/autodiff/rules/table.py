@@ -4,8 +4,8 @@ A rule is called as `rule(out, *args, **kwargs)` when the op runs. It computes n
 a pullback for each positional argument: a tuple `(function, *saved)`, for which
 `function(g, *saved)` is the argument's cotangent. Only what the followed arguments' pullbacks save
 is kept alive. Rules ignore broadcasting and dtypes: the tape sums and casts each cotangent to its
-argument's. A pullback must work on plain arrays as well as on tensors, unless its op is joint: when
-no layer is watching, the backward pass runs it on each component's own. For a list of arrays one
+argument's. A pullback must work on plain arrays as well as on tensors, unless its op is a
+collective: with no layer watching, the backward pass runs it on each one's own. For a list, one
 pullback returns a list; an op with several results gets `g` as a list, with None for those that
 nothing depends on.
 
@@ -15,12 +15,14 @@ argument, a `diagonal` one's pullback also pushes forward, and any other's pullb
 A composite is an op written in other ops. It may return NotImplemented to leave a call to a rule.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from parallel_device.core.ops import Op
+from parallel_device.autodiff.primitives import Value
+from parallel_device.core.op import Op
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pullback = tuple[Any, ...]
@@ -34,17 +36,19 @@ class GradientError(TypeError, NotImplementedError):
 
 
 class Rule(NamedTuple):
+    """An op's pullbacks, and how forward mode may use them."""
+
     pullbacks: Callable[..., list[Pullback | None]]
     linear: bool = False
     diagonal: bool = False
     takes_lists: bool = False
 
 
-RULES: dict[Any, Rule] = {}
-COMPOSITES: dict[Any, Callable[..., Any]] = {}
+RULES: dict[Hashable, Rule] = {}
+COMPOSITES: dict[Hashable, Callable[..., Any]] = {}
 
 
-def keys_of(names: tuple[Any, ...]) -> list[Any]:
+def keys_of(names: tuple[Hashable, ...]) -> list[Any]:
     """Table keys. A name stands for NumPy's function and for the method; '.name' for the latter."""
     keys = []
     for name in names:
@@ -59,7 +63,7 @@ def keys_of(names: tuple[Any, ...]) -> list[Any]:
     return keys
 
 
-def rule(*names: Any, linear: bool = False, lists: bool = False) -> Callable[[F], F]:
+def rule(*names: Hashable, linear: bool = False, lists: bool = False) -> Callable[[F], F]:
     def register(function: F) -> F:
         RULES.update(dict.fromkeys(keys_of(names), Rule(function, linear, takes_lists=lists)))
         return function
@@ -67,7 +71,7 @@ def rule(*names: Any, linear: bool = False, lists: bool = False) -> Callable[[F]
     return register
 
 
-def composite(*names: Any) -> Callable[[F], F]:
+def composite(*names: Hashable) -> Callable[[F], F]:
     def register(function: F) -> F:
         COMPOSITES.update(dict.fromkeys(keys_of(names), function))
         return function
@@ -75,7 +79,7 @@ def composite(*names: Any) -> Callable[[F], F]:
     return register
 
 
-def same(g: Any) -> Any:
+def same(g: Value) -> Value:
     return g
 
 
@@ -86,6 +90,6 @@ def unsupported(what: str) -> GradientError:
     )
 
 
-def operand(x: Any) -> Any:
+def operand(x: Value | ArrayLike) -> Value:
     """A list of numbers as an array; anything else as it is."""
     return np.asarray(x) if isinstance(x, (list, tuple)) else x

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from parallel_device.numpy._wrappers import mirror as _mirror
+from parallel_device.numpy._wrappers import wrap_module as _wrap_module
 from parallel_device.numpy.lib import stride_tricks as stride_tricks
 
 if TYPE_CHECKING:
     from numpy.lib import *  # type: ignore[no-redef]  # noqa: F403
 
-_mirror("numpy.lib", globals())
+_wrap_module("numpy.lib", globals())

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import parallel_device as par
-from collectives.runtime.launchers import is_running
+from collectives import procfs
 from launch import mpiexec
 from tests.support import TWO_HOSTS, line_with, mpirun, run, write_script
 
@@ -119,7 +119,7 @@ def test_a_kill_or_one_ctrl_c_leaves_nothing(tmp_path, stop):
         os.kill(pids[0], signal.SIGKILL) if stop == "kill" else job.send_signal(signal.SIGINT)
         assert job.wait(5)
     time.sleep(0.3)
-    assert not any(map(is_running, pids))
+    assert not any(map(procfs.is_running, pids))
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "parallel" in name]
 
 

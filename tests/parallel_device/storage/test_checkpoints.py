@@ -108,7 +108,7 @@ def test_a_full_disk_at_any_step_raises_on_all_and_loses_nothing(tmp_path, monke
     turns, flush = iter(range(99)), os.fsync
 
     def fail_once_due(descriptor):
-        if threading.current_thread().name.endswith(str(rank)) and next(turns) == turn:
+        if threading.current_thread().name.endswith(f"rank-{rank}") and next(turns) == turn:
             raise OSError(errno.ENOSPC, "No space left on device")
         flush(descriptor)
 

@@ -7,7 +7,7 @@ import parallel_device as par
 import parallel_device.numpy as np
 from collectives.arrays.devices import to_host
 from parallel_device import nn
-from tests.gradients.test_rules import ARGUMENTS, CASES, WRITES, function_of, listed
+from tests.parallel_device.autodiff.test_rules import ARGUMENTS, CASES, WRITES, function_of, listed
 from tests.support import assert_same, values
 
 pytestmark = [

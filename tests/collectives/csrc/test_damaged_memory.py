@@ -9,7 +9,7 @@ import pytest
 
 from collectives import CollectiveError, _native
 from collectives.progress.channels import RingChannel
-from collectives.progress.messages import ARRAY, Message
+from collectives.progress.messages import Envelope, Message, MessageKind
 
 REFUSALS = (RuntimeError, CollectiveError, MemoryError)
 
@@ -20,15 +20,22 @@ def test_damaged_frames_are_refused_or_harmless(rng):
         memory = mmap.mmap(-1, _native.sizes(2)[1])
         writer, reader = (RingChannel(_native.Rings(memory, r, 2, True), [0, 1]) for r in range(2))
         writer.post(
-            1, Message(ARRAY, (0, 1, 5, 0), np.arange(rng.choice([1, 9000])).reshape(1, -1))
+            1,
+            Message(
+                MessageKind.ARRAY,
+                Envelope(0, 1, 5, 0),
+                np.arange(rng.choice([1, 9000])).reshape(1, -1),
+            ),
         )
-        for position in 128 + rng.integers(4, 48, 2):  # the frame's size, its head and its shape
+        for position in 128 + rng.integers(4, 48, 2):  # the frame's size, its header and its shape
             memory[position] = int(rng.choice([255, rng.integers(256)]))
         try:
             if rng.random() < 0.1:
                 reader.rings.transfer((5, 1, (0, 1)), None, ..., 0, 0, None)
             else:
-                list(reader.collect())
+                list(reader.poll())
+        except _native.Stalled:
+            pass
         except REFUSALS:
             refused += 1
     assert refused > 300
@@ -43,7 +50,7 @@ def test_damaged_slots_are_refused_or_harmless(rng):
             if time.monotonic() > deadline:
                 raise RuntimeError("nobody comes")
 
-        root, other = (_native.Board(memory, rank, 2, True, tick) for rank in range(2))
+        root, other = (_native.ShmCommunicator(memory, rank, 2, True, tick) for rank in range(2))
 
         def send(root=root):
             try:
@@ -60,7 +67,7 @@ def test_damaged_slots_are_refused_or_harmless(rng):
         )
         try:
             result = other.broadcast(None, 0, None)
-            assert result is False or result.tolist() == [[0, 1, 2], [3, 4, 5]]
+            assert result is NotImplemented or result.tolist() == [[0, 1, 2], [3, 4, 5]]
         except REFUSALS:
             refused += 1
         thread.join()
@@ -69,6 +76,6 @@ def test_damaged_slots_are_refused_or_harmless(rng):
 
 def test_memory_that_is_too_small_is_refused():
     with pytest.raises(ValueError, match="memory"):
-        _native.Board(mmap.mmap(-1, 4096), 0, 2, False, print)
+        _native.ShmCommunicator(mmap.mmap(-1, 4096), 0, 2, False, print)
     with pytest.raises(ValueError, match="memory"):
         _native.Rings(mmap.mmap(-1, 4096), 0, 2, False)

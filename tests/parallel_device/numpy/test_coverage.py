@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import overrides
 
 import parallel_device as par
+from parallel_device.core.numpy_ops import function_op
 from tests.support import ROOT, values
 
 for _module in (
@@ -137,6 +138,10 @@ def assert_agree(ours, theirs):
         assert ours == theirs
 
 
+class Refused(Exception):
+    """Our call raised where NumPy's didn't. That may be a documented limit."""
+
+
 def exercise(device, function):
     """Whether some call of this function could be made. If so, it agreed."""
     name = function.__name__
@@ -152,7 +157,10 @@ def exercise(device, function):
             continue
         tensors = device.replicate(before[0]) if name in REPLICATED else device.pack(before)
         file = io.BytesIO()
-        result = eval(code.strip(), {**tensors, "f": function, "np": np, "file": file})
+        try:
+            result = eval(code.strip(), {**tensors, "f": function, "np": np, "file": file})
+        except Exception as error:
+            raise Refused(repr(error)[:200]) from error
         for index, space in enumerate(spaces):
             assert_agree(component(device, result, index), expected[index])
             for key, tensor in tensors.items():  # what it wrote
@@ -173,12 +181,21 @@ def test_all_of_numpy():
             try:
                 if not exercise(device, function):
                     left[function.__name__] = "not exercised"
-            except Exception as error:
-                left[function.__name__] = repr(error)[:200]
+            except Refused as refusal:
+                left[function.__name__] = str(refusal)
+            except AssertionError as error:
+                error.add_note(f"That is a wrong answer of {function.__name__}.")
+                raise
     print(f"{len(functions) - len(left)} of {len(functions)} agree; the rest: {left}")
     assert len(left) <= 0.02 * len(functions), left
     documented = (ROOT / "docs/numpy.md").read_text()
     assert not {name: why for name, why in left.items() if f"`{name}`" not in documented}
+
+
+def test_a_wrong_answer_fails_the_walk(monkeypatch):
+    monkeypatch.setattr(function_op(np.cumsum), "function", np.cumprod)
+    with pytest.raises(AssertionError, match="wrong answer of cumsum"):
+        test_all_of_numpy()
 
 
 def test_every_method_and_attribute_exists():

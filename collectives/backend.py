@@ -1,0 +1,102 @@
+"""The one internal door: all that the packages above may import, besides the public names.
+
+Nothing here is public, or stays compatible between releases.
+"""
+
+from collectives import profile, settings
+from collectives.arrays import blas, dtypes
+from collectives.arrays.devices import (
+    CPU,
+    Array,
+    Device,
+    GpuArray,
+    Shape,
+    assign,
+    device_of_array,
+    entered,
+    gpu_count,
+    may_overlap,
+    on_gpu,
+    open_gpu,
+    to_host,
+)
+from collectives.core import kinds
+from collectives.core.arguments import axis_in, integer, partition
+from collectives.core.call import Call, Header, Settings, hash_of, make_call, rejected_call
+from collectives.core.kinds import Collective
+from collectives.core.plan import Index, along, split_bounds, with_length
+from collectives.errors import distance_from_cause, first_cause, name_ranks
+from collectives.multi_rank import MultiRankCommunicator
+from collectives.runtime import launchers
+from collectives.runtime.shutdown import note_exit
+from collectives.runtime.world import lone_communicator
+from collectives.source import (
+    LIBRARIES,
+    REPLAYING,
+    SOURCE_MAP,
+    is_ours,
+    line_of,
+    summarise,
+    user_line,
+    warn,
+)
+from collectives.transports import shm
+from collectives.workers import WorkerPool
+
+__all__ = [
+    # A communicator with several local ranks, and the calls that it takes
+    "MultiRankCommunicator",
+    "lone_communicator",
+    "Call",
+    "Collective",
+    "Header",
+    "Settings",
+    "hash_of",
+    "kinds",
+    "make_call",
+    "rejected_call",
+    # Arguments, and np.array_split's arithmetic
+    "Index",
+    "along",
+    "axis_in",
+    "integer",
+    "partition",
+    "split_bounds",
+    "with_length",
+    # Arrays on CPUs and GPUs
+    "CPU",
+    "Array",
+    "Device",
+    "GpuArray",
+    "Shape",
+    "assign",
+    "device_of_array",
+    "dtypes",
+    "entered",
+    "gpu_count",
+    "may_overlap",
+    "on_gpu",
+    "open_gpu",
+    "to_host",
+    # Threads
+    "WorkerPool",
+    "blas",
+    # Errors, and the user's source line
+    "LIBRARIES",
+    "REPLAYING",
+    "SOURCE_MAP",
+    "distance_from_cause",
+    "first_cause",
+    "is_ours",
+    "line_of",
+    "name_ranks",
+    "summarise",
+    "user_line",
+    "warn",
+    # The job
+    "launchers",
+    "note_exit",
+    "profile",
+    "settings",
+    "shm",
+]

@@ -1,0 +1,167 @@
+"""The communicator of a device, whose process holds one rank for each component."""
+
+import contextvars
+import copy
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from collectives.arrays.devices import Array, Device
+from collectives.communicator import Communicator
+from collectives.core import kinds
+from collectives.core.call import Call, bare_call, rejected_call
+from collectives.core.executor import Executor, Results
+from collectives.core.point_to_point import PointToPoint
+from collectives.core.rendezvous import LocalRendezvous
+from collectives.errors import MismatchError
+from collectives.progress.threads import Worker
+from collectives.source import user_line
+from collectives.workers import WorkerPool
+
+T = TypeVar("T")
+Failure = tuple[int, BaseException]  # a position among the local ranks, and what was raised there
+
+
+class MultiRankCommunicator:
+    """`size` ranks, of which this process holds the consecutive `ranks`.
+
+    One thread makes a collective for all of those, by passing a call for each. Under `run_per_rank`
+    each has a thread instead, and a view of the communicator in which it is the only local rank.
+    """
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._group = executor, executor.group
+        self.ranks, self.size = self._group.local_ranks, self._group.size
+        self.process_index, self.process_count = (
+            self._group.process_index,
+            self._group.process_count,
+        )
+        self.workers = WorkerPool("parallel-device")
+        self._point_to_point = PointToPoint(self._group)
+        self._rendezvous: LocalRendezvous | None = None  # in a view
+        self._group.on_close.append(self.workers.close)
+
+    @classmethod
+    def over(
+        cls, comm: Communicator, count: int, name: str, timeout: float | None, greeting: T
+    ) -> tuple["MultiRankCommunicator", T]:
+        """A new one among the ranks of `comm`, of which this one holds `count`; and the first
+        process's `greeting`, as JSON carries it. Collective."""
+        executor = comm._executor.split(name, 0, 0, timeout)
+        assert executor is not None
+        hello = bare_call(kinds.ALL_GATHER_JSON, name, value=(count, greeting))
+        counts, greetings = zip(*executor.execute([hello])[0])
+        group = executor.group
+        group.number_ranks(counts)
+        made = cls(executor)
+        weakref.finalize(made, group.engine.pending_closes.append, group.close).atexit = False
+        weakref.finalize(made, made.workers.close).atexit = False
+        return made, greetings[0]
+
+    @property
+    def transport(self) -> str:
+        return self._executor.transport_name
+
+    @property
+    def closed(self) -> bool:
+        return self._group.closed
+
+    @property
+    def failed(self) -> bool:
+        return self._group.failure is not None
+
+    def close(self) -> None:
+        self.workers.close(wait=None)
+        self._group.close()
+
+    def execute(self, calls: Sequence[Call]) -> Results:
+        """Make a collective, with a call for each local rank, and return their results."""
+        if self._rendezvous is None:
+            return self._executor.execute(calls)
+        return [self._rendezvous.execute(self.ranks[0], calls[0])]
+
+    def try_all_reduce(self, x: object, op: object, out: object, salt: int) -> np.ndarray:
+        """The fast path, which may return NotImplemented. Every process must hold one rank."""
+        return self._executor.fast_paths.all_reduce(x, op, out, salt)
+
+    def barrier(self, name: str, notes: Sequence[str]) -> None:
+        """It raises MismatchError unless all ranks' notes are equal."""
+        self.execute([bare_call(kinds.BARRIER, name, note) for note in notes])
+
+    def all_gather_json(self, name: str, values: Sequence[object], note: str = "") -> list[Any]:
+        """Every rank's value, from the local ones'. JSON must be able to hold them."""
+        return self.execute([bare_call(kinds.ALL_GATHER_JSON, name, note, v) for v in values])[0]
+
+    def reject(self, name: str, error: Exception) -> NoReturn:
+        """Raise `error` in place of a collective. The others get a MismatchError that quotes it."""
+        self.execute([rejected_call(name, error)] * len(self.ranks))
+        raise error
+
+    def check_peer(self, peer: object, role: str, tag: object) -> tuple[int, int]:
+        return self._point_to_point.check(peer, role, tag)
+
+    def send(self, rank: int, x: Array, dest: int, tag: int) -> None:
+        self._point_to_point.send(rank, x, dest, tag)
+
+    def recv(self, rank: int, source: int, tag: int, device: Device) -> Array:
+        return self._point_to_point.recv(rank, source, tag, device=device)
+
+    def views(self) -> list["MultiRankCommunicator"]:
+        """For one `run_per_rank`: this communicator as each local rank's thread sees it."""
+        self._group.require_usable()
+        rendezvous = LocalRendezvous(self._executor) if len(self.ranks) > 1 else None
+        views = [copy.copy(self) for _ in self.ranks]
+        for view, rank in zip(views, self.ranks):
+            view.ranks, view._rendezvous = range(rank, rank + 1), rendezvous
+        return views
+
+    def run_per_rank(
+        self, views: Sequence["MultiRankCommunicator"], work: Callable[[int], None]
+    ) -> list[Failure]:
+        """Call `work(index)` for each view, concurrently, and wait for the other processes' calls.
+
+        Returns what they raised, in order of time. A communicator of one process stays usable.
+        """
+        group, line = self._group, user_line()
+        failures: list[Failure] = []
+
+        def run(index: int) -> None:
+            try:
+                try:
+                    work(index)
+                except MismatchError as error:  # every rank has it, so they are still in step
+                    failures.append((index, error))
+                end = bare_call(kinds.END_OF_RUN, "the end of device.run")
+                end.origin = line
+                views[index].execute([end])
+            except BaseException as error:
+                failures.append((index, error))
+                group.fail(error, rank=self.ranks[index])
+
+        if len(views) == 1:
+            contextvars.copy_context().run(run, 0)
+        else:
+            self._on_threads(run)
+        if failures and self.process_count == 1:
+            group.recover()
+        return failures
+
+    def _on_threads(self, run: Callable[[int], None]) -> None:
+        group = self._group
+        workers = [Worker(group.engine.threads) for _ in self.ranks]
+
+        def counted(index: int) -> None:
+            with workers[index]:
+                run(index)
+
+        tasks = self.workers.start(partial(counted, index) for index in range(len(workers)))
+        try:
+            group.process.wait_for_own_threads(lambda: all(worker.done for worker in workers))
+        except BaseException as error:  # Ctrl-C: the calls raise at their next collective
+            group.fail(error)
+            raise
+        for task in tasks:
+            task.join()

@@ -1,0 +1,122 @@
+"""Control messages: what processes tell each other apart from the program's own data.
+
+They travel as JSON, on the same ordered channels as `send`'s messages. So whoever reads one
+already has everything that its sender sent before it.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from collectives.profile import Event
+from collectives.progress.messages import Envelope, Message, MessageKind
+from collectives.progress.waits import WaitKind
+
+T = TypeVar("T")
+
+
+def _int_keys(table: Mapping[int, T]) -> dict[int, T]:
+    """JSON has made them strings."""
+    return {int(key): value for key, value in table.items()}
+
+
+class Traffic(NamedTuple):
+    """The counts of `send`'s messages between this process and one peer."""
+
+    sent: int = 0  # messages
+    arrived: int = 0
+    bytes_sent: int = 0
+    bytes_acknowledged: int = 0  # those of them that the peer's program is known to have received
+    bytes_received: int = 0  # what this process has acknowledged in turn
+
+
+class BlockedThread(NamedTuple):
+    """A `Wait`, as other processes see it."""
+
+    kind: WaitKind
+    description: str
+    peers: dict[int, list[int]]
+    local_ranks: list[int]
+    context: int
+    call_number: int
+
+    def restored(self) -> Self:
+        return self._replace(kind=WaitKind(self.kind), peers=_int_keys(self.peers))
+
+
+class Status(NamedTuple):
+    """Sent by a process that has waited a moment: how far it has come, and what it waits for."""
+
+    entered: dict[int, int]  # collectives, by context
+    traffic: dict[int, Traffic]  # by world rank; none for peers with which there was none
+    blocked: list[BlockedThread]  # empty unless all its threads wait
+
+    def restored(self) -> "Status":
+        return Status(
+            _int_keys(self.entered),
+            {int(peer): Traffic(*counts) for peer, counts in self.traffic.items()},
+            [BlockedThread(*thread).restored() for thread in self.blocked],
+        )
+
+
+class Cause(NamedTuple):
+    """Why a group failed. Each process that fails in turn passes it on unchanged."""
+
+    text: str = ""  # empty if the departure itself is the cause
+    advice: str = ""
+    deadlock: bool = False
+    timed_out_in: int | None = None  # the number of a collective
+    exit_status: int | None = None
+
+
+LEFT_EARLY = Cause(
+    advice="Every rank must make the same calls; did it have fewer batches, or return early?"
+)
+
+
+class Departure(NamedTuple):
+    """Sent by a process that has left one group, or with no context the whole job."""
+
+    context: int | None
+    how: str  # completes "rank 1 ...", as in "has exited"
+    completed: dict[int, int]  # collectives, by context
+    cause: Cause = Cause()
+    who: str = ""  # the ranks to name, if not all of the sender's
+    # Set if it is ending the job for an exception. Of several, the lowest prints its traceback.
+    priority: list[int] | None = None
+
+    def restored(self) -> Self:
+        return self._replace(completed=_int_keys(self.completed), cause=Cause(*self.cause))
+
+
+class Acknowledgement(NamedTuple):
+    """How many bytes of the addressee's messages the program has received so far."""
+
+    bytes_received: int
+
+    def restored(self) -> Self:
+        return self
+
+
+class Timeline(NamedTuple):
+    """A process's profile, sent at exit to the one that writes the file."""
+
+    events: list[Event]
+
+    def restored(self) -> Self:
+        return self
+
+
+Control = Status | Departure | Acknowledgement | Timeline
+_TYPES = (Status, Departure, Acknowledgement, Timeline)  # a message's tag is its position here
+
+
+def encode(control: Control) -> Message:
+    body = np.frombuffer(json.dumps(control).encode(), np.uint8)
+    return Message(MessageKind.CONTROL, Envelope(0, 0, 0, _TYPES.index(type(control))), body)
+
+
+def decode(message: Message) -> Control:
+    return _TYPES[message.envelope.tag](*json.loads(message.array.tobytes())).restored()

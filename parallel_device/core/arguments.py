@@ -1,0 +1,51 @@
+"""Finding and replacing the tensors in an op's arguments, where slices count as containers too."""
+
+from collections.abc import Callable
+from typing import Any
+
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import WEAK, PyTree
+
+_INERT = WEAK | {str, type(None)}
+
+
+def find(value: PyTree, found: list[Any]) -> list[Any]:
+    """Add the tensors and `PerDevice`s in an argument to `found`, in order."""
+    kind = type(value)
+    if kind is ParallelTensor or kind is PerDevice:
+        found.append(value)
+    elif isinstance(value, (tuple, list)):
+        for item in value:
+            if type(item) is ParallelTensor:
+                found.append(item)
+            elif type(item) not in _INERT:
+                find(item, found)
+    elif kind is slice:
+        find((value.start, value.stop, value.step), found)
+    elif kind is dict:
+        find(list(value.values()), found)
+    return found
+
+
+def tensors_in(value: object) -> list[ParallelTensor]:
+    return [item for item in find(value, []) if type(item) is ParallelTensor]
+
+
+def rebuild(model: PyTree, items: list[PyTree]) -> PyTree:
+    """A list, tuple or named tuple of the same kind as `model`."""
+    return type(model)(*items) if hasattr(model, "_fields") else type(model)(items)
+
+
+def substitute(value: PyTree, change: Callable[[Any], object]) -> PyTree:
+    """An argument with `change` applied to whatever in it is not a container."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([substitute(item, change) for item in value])
+    if kind is slice:
+        return slice(*substitute((value.start, value.stop, value.step), change))
+    if kind is dict:
+        return {key: substitute(item, change) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return rebuild(value, [substitute(item, change) for item in value])
+    return change(value)

@@ -1,0 +1,205 @@
+"""NumPy's functions, methods and operators as ops, and the one table of what is special about some.
+
+A function that the table doesn't name is forwarded like any other. `Op` explains each fact.
+"""
+
+import inspect
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from parallel_device.core.op import NEVER, THREADED_FROM, Op, ShapeFrom, WritesIf
+from parallel_device.core.types import WEAK, Kwargs, Part
+
+_FACTS: dict[str, Kwargs] = defaultdict(dict)  # by name; a method's has a dot in front
+
+
+def _declare(names: str, *, methods_too: bool = False, **facts: object) -> None:
+    for name in names.split():
+        for spelling in (name, f".{name}") if methods_too else (name,):
+            _FACTS[spelling].update(facts)
+
+
+# Writes
+_declare("copyto put put_along_axis putmask place fill_diagonal setitem", writes=0)
+_declare(".at .sort .partition .fill .put .resize .setfield", writes=0)
+_declare("nan_to_num", writes_if=WritesIf("copy", 1, False))
+_declare(".byteswap", writes_if=WritesIf("inplace", 1, True))
+_declare("median nanmedian", writes_if=WritesIf("overwrite_input", 3, True))
+_declare(
+    "percentile nanpercentile quantile nanquantile", writes_if=WritesIf("overwrite_input", 4, True)
+)
+_declare("save savez savez_compressed savetxt", writes_file=True)
+# NumPy before 2.4 has no signatures for these.
+_declare("dot .dot concatenate", out_position=2)
+_declare(".reduce .accumulate .take", out_position=3)
+
+# Questions about arrays
+_declare(
+    "shape ndim size result_type can_cast common_type iscomplexobj isrealobj isscalar iterable "
+    "isfortran may_share_memory shares_memory einsum_path broadcast_shapes",
+    metadata=True,
+    threaded_from=NEVER,
+)
+_declare("shape size einsum_path", reads_shape=True)
+_declare("may_share_memory shares_memory", reads_addresses=True)
+
+# Making arrays
+_declare("zeros ones empty full arange eye identity linspace", creates=True, keeps_0d=True)
+_declare("zeros ones empty full eye identity", shape_arguments=slice(0, 1))
+_declare("array asarray asanyarray", converts=True)
+_declare(
+    "array copy astype zeros_like ones_like full_like empty_like", methods_too=True, keeps_0d=True
+)
+_declare(
+    "zeros ones empty full arange eye identity linspace logspace tri indices concatenate stack "
+    "vstack hstack dstack column_stack block einsum array asarray asanyarray",
+    array_operands=(),
+)
+
+# Views, and ops that never give one
+_declare(
+    "getitem reshape ravel transpose permute_dims matrix_transpose swapaxes moveaxis squeeze "
+    "expand_dims broadcast_to asarray asanyarray view real imag T mT flip diagonal split",
+    methods_too=True,
+    keeps_0d=True,
+    threaded_from=NEVER,
+)
+_declare("reshape", methods_too=True, shape_arguments=slice(1, None))
+_declare("getitem", indexes=True, shape_from=ShapeFrom.INDEX)
+_declare("setitem", indexes=True, array_operands=(0, 2))
+_declare(
+    "sum mean max min prod var std dot where concatenate stack cumsum argmax argmin copy",
+    methods_too=True,
+    no_alias=True,
+)
+
+# Shapes that depend on values
+_declare(
+    "nonzero flatnonzero argwhere unique unique_all unique_counts unique_inverse unique_values "
+    "bincount compress extract trim_zeros intersect1d union1d setdiff1d setxor1d roots lstsq "
+    "histogram histogram2d histogramdd histogram_bin_edges polydiv polymul polyfit",
+    methods_too=True,
+    shape_from=ShapeFrom.VALUES,
+)
+_declare(
+    "repeat delete insert split array_split hsplit vsplit dsplit pad tile ix_",
+    methods_too=True,
+    shape_from=ShapeFrom.COUNTS,
+)
+_declare(
+    "zeros ones empty full arange eye identity linspace tri indices tril_indices triu_indices",
+    shape_from=ShapeFrom.SIZES,
+)
+_declare("where", shape_from=ShapeFrom.LONE_ARGUMENT)
+
+# Much work for each element
+_declare(
+    "matmul dot einsum tensordot inner solve inv svd eigh eig cholesky qr det",
+    methods_too=True,
+    threaded_from=30_000,
+)
+
+# Uninitialised memory would differ between the components of a replicated tensor.
+_declare("empty", function=np.zeros)
+_declare("empty_like", function=np.zeros_like)
+
+
+def _out_position(function: Callable[..., object]) -> int | None:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return None
+    for position, parameter in enumerate(parameters):
+        if parameter.name == "out" and parameter.kind is not parameter.KEYWORD_ONLY:
+            return position
+    return None
+
+
+def _describe(name: str, function: Callable[..., object], **facts: object) -> Op:
+    """The op, with these facts and the table's."""
+    given = {fact: value for fact, value in facts.items() if value is not None}
+    known: Kwargs = {"function": function, **_FACTS.get(name, {}), **given}
+    return Op(name, **known)
+
+
+def _elementwise(ufunc: np.ufunc, function: Callable[..., object], **facts: object) -> Op:
+    """An op that calls a ufunc, or an operator that stands for one."""
+    usual: Kwargs = {"name": ufunc.__name__, "no_alias": True, "simple": ufunc.nout == 1, **facts}
+    return Op(
+        function=function,
+        ufunc=ufunc,
+        shape_from=ShapeFrom.NOTHING_ELSE,
+        array_operands=tuple(range(ufunc.nin)),
+        threaded_from=_FACTS.get(ufunc.__name__, {}).get("threaded_from", THREADED_FROM),
+        **usual,
+    )
+
+
+_known: dict[Hashable, Op] = {}
+
+
+def function_op(function: Callable[..., object]) -> Op:
+    if (op := _known.get(function)) is None:
+        if isinstance(function, np.ufunc):
+            op = _elementwise(function, function, out_position=function.nin)
+            if getattr(np, op.name, None) is not function:
+                return op  # made by the user, perhaps in a loop: not kept
+        else:
+            op = _describe(function.__name__, function, out_position=_out_position(function))
+        _known[function] = op
+    return op
+
+
+def ufunc_method_op(ufunc: np.ufunc, name: str) -> Op:
+    """As in `np.add.reduce`."""
+    if (op := _known.get(key := (ufunc, name))) is None:
+        op = _known[key] = _describe(f".{name}", getattr(ufunc, name), key=key, no_alias=True)
+    return op
+
+
+def operator_op(name: str, ufunc: np.ufunc) -> Op:
+    """Python's operator, and not the ufunc, is what keeps a Python number weakly typed."""
+    return _elementwise(ufunc, getattr(operator, f"__{name}__"), key=ufunc, method=True)
+
+
+def in_place_op(name: str, pure: Op) -> Op:
+    """As in `x += y`."""
+    assert pure.ufunc is not None
+    function, facts = getattr(operator, f"__i{name}__"), {"name": f"i{name}", "simple": False}
+    return _elementwise(pure.ufunc, function, method=True, writes=0, pure=pure, **facts)
+
+
+def _as_array(part: Part) -> Part:
+    return np.asarray(part)[()] if type(part) in WEAK else part
+
+
+def method_op(name: str) -> Op:
+    def call(part: Part, /, *args: object, **kwargs: object) -> object:
+        return getattr(_as_array(part), name)(*args, **kwargs)
+
+    model, source = getattr(np.ndarray, name), f"{{0}}.{name}({{1}})"
+    out_position = _out_position(model)
+    return _describe(
+        f".{name}", call, key=model, method=True, source=source, out_position=out_position
+    )
+
+
+def attribute_op(name: str, key: Hashable) -> Op:
+    def get(part: Part) -> Part:
+        return getattr(_as_array(part), name)
+
+    return _describe(f".{name}", get, key=key, source=f"{{0}}.{name}")
+
+
+def _getitem(part: Part, index: object) -> Part:
+    return _as_array(part)[index]
+
+
+_declare(".sort", pure=function_op(np.sort))
+
+GETITEM = _describe("getitem", _getitem, key=operator.getitem, method=True, source="{0}[{1}]")
+SETITEM = _describe("setitem", operator.setitem, method=True)
+SET_FLAT = Op("flat", lambda x, index, value: x.flat.__setitem__(index, value), writes=0)

@@ -1,0 +1,25 @@
+"""Ops that give a tensor's value another identity. Gradients, traces and sharding all use them."""
+
+import numpy as np
+
+from collectives.backend import on_gpu
+from parallel_device.core.op import NEVER, primitive
+from parallel_device.core.types import Part
+
+
+@primitive(threaded_from=NEVER, transparent=True)
+def alias(x: Part) -> Part:
+    """The same value and memory, as another tensor."""
+    return x.view() if type(x) is np.ndarray or on_gpu(x) else x
+
+
+@primitive(no_alias=True, varying=lambda x, varying: varying)
+def marked(x: Part, varying: bool) -> Part:
+    """A copy that is known to be varying, or replicated."""
+    return x.copy() if hasattr(x, "flags") else np.asarray(x)[()]
+
+
+@primitive(no_alias=True, keeps_0d=True)
+def copied_in(x: Part) -> Part:
+    """A component's own copy of a host value. A GPU's arguments are moved before this runs."""
+    return x.copy(order="K") if hasattr(x, "flags") else x

@@ -1,0 +1,56 @@
+"""What holds for the whole project: released pickles, the source's form, and the test tools."""
+
+import ast
+import pickle
+import re
+import sys
+
+import numpy
+import pytest
+
+import collectives
+import parallel_device as par
+import parallel_device.numpy as np
+from tests import support
+from tests.support import ROOT, run
+
+SOURCES = [
+    ast.parse(path.read_text())
+    for package in ("collectives", "parallel_device", "launch")
+    for path in (ROOT / package).rglob("*.py")
+]
+NODES = [node for source in SOURCES for node in ast.walk(source)]
+
+
+def test_what_the_first_release_pickled_still_loads():
+    ufunc, *functions = pickle.loads((ROOT / "tests/data/functions-0.1.pickle").read_bytes())
+    assert functions == [np.sum, par.all_reduce, par.exact_sum, par.send, collectives.world]
+    with par.ParallelDevice(2):
+        assert ufunc([0.5]).replicated and ufunc([0.5]).tolist() == [numpy.tanh(0.5)]
+
+
+def test_every_class_says_what_it_is_for():
+    assert not [n.name for n in NODES if isinstance(n, ast.ClassDef) and not ast.get_docstring(n)]
+
+
+def test_few_annotations_mention_any():
+    found = (getattr(node, "annotation", None) or getattr(node, "returns", None) for node in NODES)
+    annotations = [ast.unparse(annotation) for annotation in found if annotation]
+    assert sum(bool(re.search(r"\bAny\b", a)) for a in annotations) < 0.15 * len(annotations)
+
+
+@pytest.mark.job
+def test_a_launcher_that_ignores_signals_and_has_no_ranks_is_ended(monkeypatch):
+    monkeypatch.setattr(support, "LAUNCHER_SECONDS", 1)
+    code = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(99)"
+    with pytest.raises(support.LauncherHung):
+        run([sys.executable, "-c", code], is_launcher=True)
+
+
+@pytest.mark.job
+def test_a_test_that_passes_its_deadline_shows_where(tmp_path):
+    (path := tmp_path / "test_slow.py").write_text(
+        "import pytest, time\n@pytest.mark.deadline(0.2)\ndef test_it():\n    time.sleep(60)\n"
+    )
+    job = run([sys.executable, "-m", "pytest", "-p", "tests.conftest", path], cwd=ROOT)
+    assert job.status and 'test_slow.py", line 4' in job.errors
