@@ -83,9 +83,10 @@ class MultiRankCommunicator:
             return self._executor.execute(calls)
         return [self._rendezvous.execute(self.ranks[0], calls[0])]
 
-    def try_all_reduce(self, x: object, op: object, out: object, salt: int) -> np.ndarray:
-        """The fast path, which may return NotImplemented. Every process must hold one rank."""
-        return self._executor.fast_paths.all_reduce(x, op, out, salt)
+    def try_all_reduce(self, x: object, op: object, out: object, note_hash: int) -> np.ndarray:
+        """The transport's fast path, which may return NotImplemented; on shared memory that is
+        `fast_all_reduce` in csrc/shm_communicator.c. Every process must hold one rank."""
+        return self._executor.fast_paths.all_reduce(x, op, out, note_hash)
 
     def barrier(self, name: str, notes: Sequence[str]) -> None:
         """It raises MismatchError unless all ranks' notes are equal."""

@@ -30,7 +30,7 @@ class Run(NamedTuple):
 
 
 GROUPS = {
-    "quick": [Run("three devices", ("--quick", "-m", "not (long or gpu or job or mpi)"))],
+    "quick": [Run("three devices", ("--quick", "-m", "not (long or gpu or job or mpi or slow)"))],
     "one": [Run("one process, and jobs of its own", USUAL)],
     "mpi": [
         Run("MPICH, 2 ranks", USUAL, 2),

@@ -31,9 +31,9 @@ def _deliver(call: Call, result: Array) -> Array:
 
 
 def reduce_fully(
-    plan: Plan, calls: Sequence[Call], ranks: range, backend: Backend, key: int | None
+    plan: Plan, calls: Sequence[Call], ranks: range, backend: Backend, call_hash: int | None
 ) -> Results:
-    """`all_reduce` and `reduce` over all ranks. Empty if the ranks' keys differ; see `Backend`."""
+    """`all_reduce` and `reduce` over all ranks. Empty if the hashes differ; see `Backend`."""
     xs, outs, dtype = [], [], plan.accumulator
     for call in calls:
         assert call.x is not None
@@ -46,7 +46,7 @@ def reduce_fully(
             out = device.empty(x.shape, dtype) if x is call.x else x
         xs.append(x)
         outs.append(out)
-    if not backend.all_reduce(xs, outs, "sum" if plan.op == "mean" else plan.op, key):
+    if not backend.all_reduce(xs, outs, "sum" if plan.op == "mean" else plan.op, call_hash):
         return []
     return [
         _deliver(call, dtypes.finish(out, plan.op, plan.size, plan.dtype))

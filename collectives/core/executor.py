@@ -28,7 +28,7 @@ T = TypeVar("T")
 # For each local rank: an array; None where it gets nothing; or ALL_GATHER_JSON's list.
 Results = list[Any]
 
-NOT_UNIFORM = 1  # the key of a process that needs everyone's headers in any case
+NOT_UNIFORM = 1  # in place of a hash, from a process that needs everyone's headers in any case
 
 
 class Bootstrap(Protocol):
@@ -149,15 +149,17 @@ class Executor:
         """First suppose that all ranks made the same call, which one hash can confirm. Only if
         they didn't are the headers themselves exchanged."""
         header, uniform = calls[0].header, self._may_be_uniform(calls)
-        key = hash_of(header) if uniform else NOT_UNIFORM
+        call_hash = hash_of(header) if uniform else NOT_UNIFORM
         plan = (
             uniform_plan(header, self.group.size) if uniform and header.kind.carries_array else None
         )
         if plan and plan.is_full_reduction and (self._knows_nccl() or not header.gpu):
             backend = self._backend(calls, header.gpu)  # the hash rides with the data
-            if results := execution.reduce_fully(plan, calls, self.group.local_ranks, backend, key):
+            if results := execution.reduce_fully(
+                plan, calls, self.group.local_ranks, backend, call_hash
+            ):
                 return results
-        elif (self.group.process_count == 1 or self.transport.agree(key)) and uniform:
+        elif (self.group.process_count == 1 or self.transport.agree(call_hash)) and uniform:
             return self._execute_plan(plan, calls, header.gpu)
         return self._exchange_headers_and_execute(calls)
 

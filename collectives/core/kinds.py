@@ -1,4 +1,4 @@
-"""One record for each collective. Nothing else knows one by its name.
+"""One record for each collective.
 
 Every collective that moves data is the same pattern. Each rank has some sources. A source gives it
 the whole of its array, or that rank's piece of a split. The pieces are then reduced, or

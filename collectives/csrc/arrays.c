@@ -20,7 +20,7 @@ static int type_of(unsigned code) {
 
 int known_code(unsigned code) { return type_of(code) >= 0; }
 
-unsigned plain_code(PyObject *object) {
+unsigned fast_dtype_code(PyObject *object) {
     if (!PyArray_CheckExact(object)) return 0;
     PyArrayObject *array = (PyArrayObject *)object;
     if (!PyArray_ISCARRAY_RO(array) || !PyTypeNum_ISNUMBER(PyArray_TYPE(array))) return 0;
@@ -30,7 +30,7 @@ unsigned plain_code(PyObject *object) {
 
 int fits(PyObject *out, unsigned code, int ndim, const npy_intp *shape) {
     PyArrayObject *array = (PyArrayObject *)out;
-    if (plain_code(out) != code || !PyArray_ISWRITEABLE(array) || PyArray_NDIM(array) != ndim)
+    if (fast_dtype_code(out) != code || !PyArray_ISWRITEABLE(array) || PyArray_NDIM(array) != ndim)
         return 0;
     for (int axis = 0; axis < ndim; axis++)
         if (PyArray_DIM(array, axis) != shape[axis]) return 0;

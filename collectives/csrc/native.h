@@ -41,7 +41,7 @@ static inline void copy(void *to, const void *from, size_t size) {
 /* A dtype travels as its kind in the high byte and its item size in the low one. */
 #define CODE(kind, size) ((unsigned)(kind) << 8 | (unsigned)(size))
 
-unsigned plain_code(PyObject *object); /* 0 unless a C-ordered, aligned, native ndarray */
+unsigned fast_dtype_code(PyObject *object); /* 0 unless a C-ordered, aligned, native ndarray */
 int fits(PyObject *out, unsigned code, int ndim, const npy_intp *shape);
 int overlap(PyObject *a, PyObject *b);
 PyObject *new_array(unsigned code, int ndim, const npy_intp *shape);

@@ -125,8 +125,8 @@ int all_reduce(ShmComm *comm, uint64_t key, Kernel kernel, Span x, char *out) {
         if (outcome != DONE) return outcome;
         Span mine = part(stretch, comm->rank * slice, slice);
         /* Reducing straight into shared lines is five times slower than copying whole lines there.
-         * So reduce into `out`, unless that is streamed, or is `x` and still has its turn to come.
-         */
+         * So reduce into `out`, unless that is streamed; or is `x` on a rank above 1, where the
+         * first addition would overwrite this rank's unread input. */
         char *own = out + (mine.data - x.data);
         char *total = streamed || (own == mine.data && comm->rank > 1) ? comm->scratch : own;
         fold(comm, kernel, total, mine.data, mine.size, 0, SIZE_MAX);

@@ -127,12 +127,12 @@ static int move(ShmComm *comm, uint64_t key, int same) {
 static PyObject *fast_all_reduce(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(4);
     PyObject *x = args[0], *out = args[2];
-    unsigned code = plain_code(x);
+    unsigned code = fast_dtype_code(x);
     int op = op_of(args[1]);
     Kernel kernel = code && op >= 0 ? find_kernel(code, op) : NULL;
     if (!kernel) Py_RETURN_NOTIMPLEMENTED;
-    uint64_t salt = PyLong_AsUnsignedLongLongMask(args[3]);
-    if (salt == (uint64_t)-1 && PyErr_Occurred()) return NULL;
+    uint64_t note_hash = PyLong_AsUnsignedLongLongMask(args[3]);
+    if (note_hash == (uint64_t)-1 && PyErr_Occurred()) return NULL;
     PyObject *result = result_for(out, code, PyArray_NDIM(ARRAY(x)), PyArray_DIMS(ARRAY(x)));
     if (!result) Py_RETURN_NOTIMPLEMENTED;
     Span from = span_of(x), to = span_of(result);
@@ -140,7 +140,7 @@ static PyObject *fast_all_reduce(ShmComm *comm, PyObject *const *args, Py_ssize_
         Py_DECREF(result);
         Py_RETURN_NOTIMPLEMENTED;
     }
-    uint64_t key = mix(key_of(ALL_REDUCE, op, code, x), salt);
+    uint64_t key = mix(key_of(ALL_REDUCE, op, code, x), note_hash);
     if (!enter(comm, result, from.size)) Py_RETURN_NOTIMPLEMENTED;
     int outcome = all_reduce(comm, key, kernel, from, to.data);
     if (outcome == DONE && op == MEAN) divide(code, to, comm->size);
@@ -150,7 +150,7 @@ static PyObject *fast_all_reduce(ShmComm *comm, PyObject *const *args, Py_ssize_
 static PyObject *fast_reduce_scatter(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(4);
     PyObject *x = args[0];
-    unsigned code = plain_code(x);
+    unsigned code = fast_dtype_code(x);
     int op = op_of(args[1]);
     Kernel kernel = code && op >= 0 ? find_kernel(code, op) : NULL;
     if (!kernel || !is_zero(args[2]) || !PyArray_NDIM(ARRAY(x))) Py_RETURN_NOTIMPLEMENTED;
@@ -166,7 +166,7 @@ static PyObject *fast_reduce_scatter(ShmComm *comm, PyObject *const *args, Py_ss
 static PyObject *fast_all_gather(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(3);
     PyObject *x = args[0];
-    unsigned code = plain_code(x);
+    unsigned code = fast_dtype_code(x);
     if (!code || !is_zero(args[1])) Py_RETURN_NOTIMPLEMENTED;
     npy_intp rows = PyArray_NDIM(ARRAY(x)) ? PyArray_DIM(ARRAY(x), 0) : 1;
     if (rows > NPY_MAX_INTP / comm->size) Py_RETURN_NOTIMPLEMENTED;
@@ -180,7 +180,7 @@ static PyObject *fast_all_gather(ShmComm *comm, PyObject *const *args, Py_ssize_
 static PyObject *fast_all_to_all(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(4);
     PyObject *x = args[0];
-    unsigned code = plain_code(x);
+    unsigned code = fast_dtype_code(x);
     if (!code || !is_zero(args[1]) || !is_zero(args[2]) || !PyArray_NDIM(ARRAY(x)))
         Py_RETURN_NOTIMPLEMENTED;
     PyObject *result =
@@ -194,7 +194,7 @@ static PyObject *fast_all_to_all(ShmComm *comm, PyObject *const *args, Py_ssize_
 static PyObject *fast_gather(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(3);
     PyObject *x = args[0];
-    unsigned code = plain_code(x);
+    unsigned code = fast_dtype_code(x);
     long root;
     if (!code || !small_int(args[1], comm->size, &root) || !is_zero(args[2]))
         Py_RETURN_NOTIMPLEMENTED;
@@ -238,7 +238,7 @@ static PyObject *fast_scatter(ShmComm *comm, PyObject *const *args, Py_ssize_t g
     long root;
     if (!small_int(args[1], comm->size, &root) || !is_zero(args[2])) Py_RETURN_NOTIMPLEMENTED;
     int sending = root == comm->rank;
-    unsigned code = sending ? plain_code(x) : 0;
+    unsigned code = sending ? fast_dtype_code(x) : 0;
     if (sending && (!code || !PyArray_NDIM(ARRAY(x)) || PyArray_NDIM(ARRAY(x)) > SLOT_DIMS))
         Py_RETURN_NOTIMPLEMENTED;
     if (!enter(comm, NULL, 0)) Py_RETURN_NOTIMPLEMENTED;
@@ -267,7 +267,7 @@ static PyObject *fast_broadcast(ShmComm *comm, PyObject *const *args, Py_ssize_t
     PyObject *model = sending ? x : out;
     unsigned code = 0;
     if (sending || out != Py_None) {
-        if (!(code = plain_code(model))) Py_RETURN_NOTIMPLEMENTED;
+        if (!(code = fast_dtype_code(model))) Py_RETURN_NOTIMPLEMENTED;
         if ((ndim = PyArray_NDIM(ARRAY(model))) > SLOT_DIMS) Py_RETURN_NOTIMPLEMENTED;
         if (!(result = result_for(out, code, ndim, PyArray_DIMS(ARRAY(model)))))
             Py_RETURN_NOTIMPLEMENTED;
@@ -318,10 +318,10 @@ static PyObject *agree(ShmComm *comm, PyObject *key) {
     return PyErr_Occurred() ? NULL : agreed(comm, run_round(comm, value));
 }
 
-static PyObject *reduce(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
+static PyObject *transport_all_reduce(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(4);
     PyObject *x = args[0], *out = args[1];
-    unsigned code = plain_code(x);
+    unsigned code = fast_dtype_code(x);
     int op = op_of(args[2]);
     Kernel kernel = code && op >= 0 ? find_kernel(code, op) : NULL;
     if (!kernel) Py_RETURN_NOTIMPLEMENTED;
@@ -436,7 +436,7 @@ static PyMethodDef methods[] = {
     METHOD("scatter", fast_scatter, METH_FASTCALL),
     METHOD("barrier", fast_barrier, METH_NOARGS),
     METHOD("agree", agree, METH_O),
-    METHOD("reduce", reduce, METH_FASTCALL),
+    METHOD("transport_all_reduce", transport_all_reduce, METH_FASTCALL),
     METHOD("exchange", exchange, METH_FASTCALL),
     METHOD("absent", absent, METH_NOARGS),
     METHOD("acquire", acquire, METH_NOARGS),

@@ -118,12 +118,12 @@ static int prepare(Rings *rings, PyObject *const *args, Half *send, Half *receiv
     send->active = args[2] != Py_Ellipsis;
     receive->active = args[3] != Py_Ellipsis;
     send->done = receive->done = send->body.size = (size_t)(send->offering = 0);
-    if (out != Py_None && (!plain_code(out) || !PyArray_ISWRITEABLE((PyArrayObject *)out)))
+    if (out != Py_None && (!fast_dtype_code(out) || !PyArray_ISWRITEABLE((PyArrayObject *)out)))
         return 0;
     if (receive->active && !find(rings, local_ranks, args[3], &expected->source, &receive->peer))
         return 0;
     if (!send->active) return 1;
-    if (!(header->code = (uint16_t)plain_code(x)) || rings->allowance <= 0 ||
+    if (!(header->code = (uint16_t)fast_dtype_code(x)) || rings->allowance <= 0 ||
         !find(rings, local_ranks, args[2], &header->dest, &send->peer) ||
         (out != Py_None && overlap(x, out)))
         return 0;

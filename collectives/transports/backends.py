@@ -33,10 +33,12 @@ class Transfer(NamedTuple):
 class Backend(Protocol):
     """Moves and reduces the arrays of all local ranks at once."""
 
-    def all_reduce(self, xs: list[Array], outs: list[Array], op: str, key: int | None) -> bool:
+    def all_reduce(
+        self, xs: list[Array], outs: list[Array], op: str, call_hash: int | None
+    ) -> bool:
         """Reduce the local ranks' arrays, with everyone's, into `outs`. They are contiguous, of
-        one dtype, and each out is its x or apart from it. A key is the hash of a header that has
-        not been compared yet: if the ranks' keys differ, write nothing and return False."""
+        one dtype, and each out is its x or apart from it. A hash is that of a header that has
+        not been compared yet: if the ranks' hashes differ, write nothing and return False."""
 
     def move(self, transfer: Transfer) -> None:
         """Fill its `receives`."""
@@ -52,7 +54,9 @@ class HostBackend:
     def __init__(self, group: ProcessGroup, transport: Transport) -> None:
         self._group, self._transport = group, transport
 
-    def all_reduce(self, xs: list[Array], outs: list[Array], op: str, key: int | None) -> bool:
+    def all_reduce(
+        self, xs: list[Array], outs: list[Array], op: str, call_hash: int | None
+    ) -> bool:
         first, total, alone = outs[0], xs[0], self._transport.size == 1
         device = device_of_array(first)
         if len(xs) > 1:
@@ -62,7 +66,9 @@ class HostBackend:
         if not alone:
             source = to_host(total, pinned=True)
             total = source if device.gpu else first
-            if not self._transport.all_reduce(source.reshape(-1), total.reshape(-1), op, key or 0):
+            if not self._transport.all_reduce(
+                source.reshape(-1), total.reshape(-1), op, call_hash or 0
+            ):
                 return False
         for out in outs:
             if out is not total:

@@ -20,11 +20,11 @@ class FastPaths(Protocol):
     """Whole collectives in one call, for a process that holds one rank.
 
     Each takes the user's arguments unchecked, and returns the result, or NotImplemented to leave
-    the call to the executor. It holds no lock when it returns. Calls match only if their `salt`s
-    are equal.
+    the call to the executor. It holds no lock when it returns. Calls match only if their hashes
+    of the header's `note` are equal.
     """
 
-    def all_reduce(self, x: object, op: object, out: object, salt: int, /) -> np.ndarray: ...
+    def all_reduce(self, x: object, op: object, out: object, note_hash: int, /) -> np.ndarray: ...
     def reduce_scatter(self, x: object, op: object, axis: object, out: object, /) -> np.ndarray: ...
     def all_gather(self, x: object, axis: object, out: object, /) -> np.ndarray: ...
     def all_to_all(self, x: object, split: object, join: object, out: object, /) -> np.ndarray: ...
@@ -60,20 +60,20 @@ class Transport:
         self.rank, self.size = rank, size
         self.peers = [(rank + step) % size for step in range(1, size)]
 
-    def agree(self, key: int) -> bool:
-        """Wait for every rank, and return whether all passed the same 64-bit key."""
+    def agree(self, call_hash: int) -> bool:
+        """Wait for every rank, and return whether all passed the same 64-bit hash."""
         raise NotImplementedError
 
     def exchange(self, sends: Buffers, receives: Buffers) -> None:
         """Send and fill the given arrays. Both ends know each length; empty ones may be absent."""
         raise NotImplementedError
 
-    def all_reduce(self, x: np.ndarray, out: np.ndarray, op: str, key: int) -> bool:
-        """Reduce in rank order, if all agree on the key; else write nothing and return False.
+    def all_reduce(self, x: np.ndarray, out: np.ndarray, op: str, call_hash: int) -> bool:
+        """Reduce in rank order, if all agree on the hash; else write nothing and return False.
 
         `x` and `out` are flat, contiguous and of one dtype, and are the same array or disjoint.
         """
-        if not self.agree(key):
+        if not self.agree(call_hash):
             return False
         self.reduce_agreed(x, out, op)
         return True

@@ -23,8 +23,8 @@ class HierarchicalTransport(Transport):
         self._everyone, self._host, self._leaders = everyone, host, leaders
         self._local = {rank: local for local, rank in enumerate(neighbours)}
 
-    def agree(self, key: int) -> bool:
-        return self._everyone.agree(key)
+    def agree(self, call_hash: int) -> bool:
+        return self._everyone.agree(call_hash)
 
     def exchange(self, sends: Buffers, receives: Buffers) -> None:
         local = self._local

@@ -50,7 +50,7 @@ class MpiTransport(Transport):
         self._test = mpi.Request.Testall
         self._world_ranks = [group.world_ranks[index] for index in processes]
         self._mine, self._theirs = bytearray(9), bytearray(9)
-        self._key_messages = [self._mine, mpi.BYTE], [self._theirs, mpi.BYTE]
+        self._hash_messages = [self._mine, mpi.BYTE], [self._theirs, mpi.BYTE]
         self._steps = [
             (
                 self._world_ranks[(self.rank + reach) % self.size],
@@ -87,12 +87,12 @@ class MpiTransport(Transport):
             ABANDONED.extend(requests)
             raise
 
-    def agree(self, key: int) -> bool:
-        """In step s a rank tells the one 2**s ahead its key, and whether all that it has heard
+    def agree(self, call_hash: int) -> bool:
+        """In step s a rank tells the one 2**s ahead its hash, and whether all that it has heard
         of match it. After log2(size) steps everyone has heard of everyone."""
         comm, tag, mine = self._comm, self._tag, self._mine
-        outgoing, incoming = self._key_messages
-        mine[:] = key.to_bytes(9, "little")
+        outgoing, incoming = self._hash_messages
+        mine[:] = call_hash.to_bytes(9, "little")
         for ahead, behind in self._steps:
             receive = comm.Irecv(incoming, behind, tag)
             self._complete([receive], [comm.Isend(outgoing, ahead, tag)], 0)

@@ -124,9 +124,9 @@ class NcclBackend:
         )
 
     def all_reduce(
-        self, xs: list[GpuArray], outs: list[GpuArray], op: str, key: int | None
+        self, xs: list[GpuArray], outs: list[GpuArray], op: str, call_hash: int | None
     ) -> bool:
-        if key is not None and not self._transport.agree(key):
+        if call_hash is not None and not self._transport.agree(call_hash):
             return False
         dtype, xp = xs[0].dtype, self._gpus[0].xp
         # A communicator is tied to the GPUs of its first call; other arrays visit those.

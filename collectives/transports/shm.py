@@ -105,14 +105,14 @@ class ShmTransport(Transport):
     def _tick(self) -> None:
         self._group.tick(self.comm.absent if self._spans_group else None)
 
-    def agree(self, key: int) -> bool:
-        return self.comm.agree(key)
+    def agree(self, call_hash: int) -> bool:
+        return self.comm.agree(call_hash)
 
     def exchange(self, sends: Buffers, receives: Buffers) -> None:
         self.comm.exchange(sends, receives)
 
-    def all_reduce(self, x: np.ndarray, out: np.ndarray, op: str, key: int) -> bool:
-        agreed = self.comm.reduce(x, out, op, key)
+    def all_reduce(self, x: np.ndarray, out: np.ndarray, op: str, call_hash: int) -> bool:
+        agreed = self.comm.transport_all_reduce(x, out, op, call_hash)
         if agreed is NotImplemented:  # there is no C kernel for this dtype and op
-            return super().all_reduce(x, out, op, key)
+            return super().all_reduce(x, out, op, call_hash)
         return agreed

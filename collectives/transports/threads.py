@@ -15,7 +15,7 @@ NO_DATA = np.empty(0)
 class Posting(NamedTuple):
     """What one rank shows the others in a round."""
 
-    key: int = 0
+    call_hash: int = 0
     sends: Buffers = {}
     x: np.ndarray = NO_DATA
     out: np.ndarray = NO_DATA
@@ -61,8 +61,8 @@ class ThreadsTransport(Transport):
         counts = self._rounds.counts
         return [peer for peer in self.peers if counts[peer] < counts[self.rank]]
 
-    def agree(self, key: int) -> bool:
-        return all(theirs.key == key for theirs in self._round(Posting(key)))
+    def agree(self, call_hash: int) -> bool:
+        return all(theirs.call_hash == call_hash for theirs in self._round(Posting(call_hash)))
 
     def exchange(self, sends: Buffers, receives: Buffers) -> None:
         postings = self._round(Posting(sends=sends))
@@ -71,11 +71,13 @@ class ThreadsTransport(Transport):
                 target[:] = postings[peer].sends[self.rank]
         self._round()
 
-    def all_reduce(self, x: np.ndarray, out: np.ndarray, op: str, key: int) -> bool:
+    def all_reduce(self, x: np.ndarray, out: np.ndarray, op: str, call_hash: int) -> bool:
         """Each rank reduces one slice of everyone's arrays, and writes it into all the results."""
         small = x.nbytes <= WHOLE_BYTES  # then a copy is cheaper than a second round
-        postings = self._round(Posting(key, x=x.copy()) if small else Posting(key, x=x, out=out))
-        if any(theirs.key != key for theirs in postings):
+        postings = self._round(
+            Posting(call_hash, x=x.copy()) if small else Posting(call_hash, x=x, out=out)
+        )
+        if any(theirs.call_hash != call_hash for theirs in postings):
             return False
         if small:
             dtypes.fold([theirs.x for theirs in postings], op, out)

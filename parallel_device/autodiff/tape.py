@@ -15,7 +15,7 @@ from parallel_device.autodiff.tracker import Edge, Tracker
 from parallel_device.core.arguments import substitute, tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LAYERS, Stack, setting
-from parallel_device.core.dispatch import apply, component
+from parallel_device.core.dispatch import apply, parts_at
 from parallel_device.core.op import Op
 from parallel_device.core.primitives import alias
 from parallel_device.core.state import PerDevice
@@ -105,7 +105,7 @@ class _Pass:
         self._pending: dict[Step, Cotangents] = {}
         self._queue: list[tuple[int, Step]] = []
         # With no layer to see them, pullbacks needn't be forwarded op by op.
-        self._bare = device.plain and not LAYERS.get()
+        self._bare = device.calls_numpy_directly and not LAYERS.get()
 
     def _cotangents(self, step: Step) -> Cotangents:
         if (cotangents := self._pending.get(step)) is None:
@@ -142,9 +142,9 @@ class _Pass:
         for pullback, node in step.edges:
             function, arguments = pullback[0], (g, *pullback[1:])
             if device.count == 1:
-                pulled = [function(*component(arguments, 0, []))]
+                pulled = [function(*parts_at(arguments, 0, []))]
             else:
-                rows = [component(arguments, index, []) for index in range(device.count)]
+                rows = [parts_at(arguments, index, []) for index in range(device.count)]
                 size = sum(x.size for x in rows[0] if type(x) is np.ndarray)
                 large = size >= step.op.threaded_from
                 pulled = device.on_each(partial(_call_row, function, rows), large)

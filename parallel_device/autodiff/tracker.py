@@ -60,7 +60,7 @@ def _called(op: Op, function: Callable[..., Any], args: Args, kwargs: Kwargs) ->
 
 
 def _wants_array(op: Op, first: object) -> bool:
-    rule = RULES.get(op.key)
+    rule = RULES.get(op.rule_key)
     lists = rule is None or rule.takes_lists or op.converts
     return not lists and bool(tensors_in(first))
 
@@ -133,14 +133,14 @@ class Tracker(Layer):
                     nodes[id(item)] = node
             elif (entry := self._entries.get(id(item))) and entry[1] is not None:
                 nodes[id(item)] = entry[1]
-        if (kwargs or len(args) > op.harmless) and (targets := op.written(args, kwargs)):
+        if (kwargs or len(args) > op.max_readonly_args) and (targets := op.written(args, kwargs)):
             return self._write(below, device, op, args, kwargs, nodes, targets)
         if nodes and type(args[0] if args else None) in (list, tuple) and _wants_array(op, args[0]):
             with setting(LAYERS, (*below, self)):  # as in np.mean([a, b])
                 return apply(op, (COMPOSITES[np.array](args[0]), *args[1:]), kwargs)
-        if nodes and op.key in COMPOSITES:
+        if nodes and op.rule_key in COMPOSITES:
             with setting(LAYERS, (*below, self)):
-                result = _called(op, COMPOSITES[op.key], args, kwargs)
+                result = _called(op, COMPOSITES[op.rule_key], args, kwargs)
             if result is not NotImplemented:
                 return result
         if nodes and op.exports:
@@ -155,7 +155,7 @@ class Tracker(Layer):
                 reference = weakref.ref(result, partial(self._views.pop, id(result)))
                 self._views[id(result)] = (reference, op, args, kwargs)
         if nodes and op is not stopped:
-            self._derive(below, op, RULES.get(op.key), args, kwargs, nodes, result)
+            self._derive(below, op, RULES.get(op.rule_key), args, kwargs, nodes, result)
         return result
 
     def _derive(
@@ -237,7 +237,7 @@ class Tracker(Layer):
         if op is SETITEM and isinstance(args[2], list | tuple) and tensors_in(args[2]):
             with setting(LAYERS, (*below, self)):
                 return apply(op, (*args[:2], COMPOSITES[np.array](args[2])))
-        if rule := WRITE_RULES.get(op.key):
+        if rule := WRITE_RULES.get(op.rule_key):
             return self._move_into(below, op, rule, args, kwargs, nodes)
         with setting(LAYERS, (*below, self)):
             value = _as_value(op, args, kwargs, targets)
@@ -260,7 +260,7 @@ class Tracker(Layer):
         for parent, index, node in parents:
             nodes = {id(parent): node, id(target): self.node_of(target, below)}
             self._derive(
-                below, SETITEM, RULES[SETITEM.key], (parent, index, target), {}, nodes, parent
+                below, SETITEM, RULES[SETITEM.rule_key], (parent, index, target), {}, nodes, parent
             )
             target = parent
 

@@ -27,9 +27,9 @@ class BaseParallelDevice:
         self.size = comm.size
         self.count = len(local_devices)
         self.gpus = any(local.gpu for local in local_devices)
-        self.plain = not self.gpus and profile.timeline is None  # ops are bare NumPy calls
-        # Also, every process has one component, so collectives can take the fast paths.
-        self.one_per_process = self.plain and comm.size == comm.process_count
+        self.calls_numpy_directly = not self.gpus and profile.timeline is None
+        # Those need one component in each process.
+        self.may_use_fast_paths = self.calls_numpy_directly and comm.size == comm.process_count
         self.blas = blas.Sharing(sum(not local.gpu for local in local_devices))
         # Inside `device.run`: the device of which this is one component.
         self.whole: BaseParallelDevice | None = None

@@ -50,7 +50,7 @@ def descend(
 def evaluate(device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Most ops take small arrays and numbers, and write nothing. This runs those in the fewest
     steps, and leaves the rest to `evaluate_general`."""
-    if kwargs or len(args) > op.harmless:
+    if kwargs or len(args) > op.max_readonly_args:
         return evaluate_general(device, op, args, kwargs)
     columns: list[Iterable[object]] = []
     varying, home = False, None
@@ -72,7 +72,7 @@ def evaluate(device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwar
             columns.append(repeat(arg))
         else:
             return evaluate_general(device, op, args, kwargs)
-    if home is None or not home.plain:
+    if home is None or not home.calls_numpy_directly:
         return evaluate_general(device, op, args, kwargs)
     results: list[Part] = []
     try:
@@ -122,12 +122,12 @@ def evaluate_general(device: BaseParallelDevice | None, op: Op, args: Args, kwar
         if type(target) is ParallelTensor:
             note_write(target, varying)
     hosts: list[np.ndarray] = []
-    rows = [component(args, index, hosts) for index in range(device.count)]
+    rows = [parts_at(args, index, hosts) for index in range(device.count)]
     if op.collective:
         results = op.function(device, rows)
     else:
         keywords = [
-            component(kwargs, index, hosts) if kwargs else kwargs for index in range(len(rows))
+            parts_at(kwargs, index, hosts) if kwargs else kwargs for index in range(len(rows))
         ]
         results = _compute(device, op, rows, keywords, _is_large(device, op, tensors, hosts))
     if op.varying:
@@ -148,7 +148,7 @@ def note_write(target: ParallelTensor, varying: bool) -> None:
     storage.varying |= varying
 
 
-def component(value: PyTree, index: int, hosts: list[Array]) -> PyTree:
+def parts_at(value: PyTree, index: int, hosts: list[Array]) -> PyTree:
     """Component `index` of an argument. Host arrays that it meets are added to `hosts`."""
     kind = type(value)
     if kind is tuple or kind is list:
@@ -157,14 +157,14 @@ def component(value: PyTree, index: int, hosts: list[Array]) -> PyTree:
             if (own := type(item)) is ParallelTensor:
                 items.append(item._parts[index])
             else:
-                items.append(item if own in _ATOMS else component(item, index, hosts))
+                items.append(item if own in _ATOMS else parts_at(item, index, hosts))
         return items if kind is list else tuple(items)
     if kind is ParallelTensor:
         return value._parts[index]
     if kind is PerDevice:
         return value.values[index]
     if kind is slice or kind is dict or isinstance(value, tuple) and hasattr(value, "_fields"):
-        return substitute(value, partial(component, index=index, hosts=hosts))
+        return substitute(value, partial(parts_at, index=index, hosts=hosts))
     if index == 0 and (isinstance(value, ndarray) or kind not in _ATOMS and on_gpu(value)):
         hosts.append(value)
     return value
@@ -188,7 +188,7 @@ def _compute(
         if CURRENT.get() is not None:  # it gets plain arrays, and must make plain ones
             with setting(CURRENT, None):
                 return _compute(device, op, rows, keywords, False)
-    if device.plain and not large:
+    if device.calls_numpy_directly and not large:
         results = []
         try:
             for row, named in zip(rows, keywords):

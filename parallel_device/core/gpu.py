@@ -31,10 +31,10 @@ def unwrapped(result: PyTree) -> PyTree:
 
 def _cupy_function(op: Op, xp: ModuleType) -> Callable[..., PyTree] | None:
     """CuPy's function of the same name, or None."""
-    if op.ours or op.key is not op.function and not isinstance(op.key, tuple):
+    if op.ours or op.rule_key is not op.function and not isinstance(op.rule_key, tuple):
         return op.function
-    if isinstance(op.key, tuple):
-        return getattr(getattr(xp, op.key[0].__name__, None), op.key[1], None)
+    if isinstance(op.rule_key, tuple):
+        return getattr(getattr(xp, op.rule_key[0].__name__, None), op.rule_key[1], None)
     if op.method:
         return op.function
     module = getattr(op.function, "__module__", None) or "numpy"

@@ -156,13 +156,13 @@ def function_op(function: Callable[..., object]) -> Op:
 def ufunc_method_op(ufunc: np.ufunc, name: str) -> Op:
     """As in `np.add.reduce`."""
     if (op := _known.get(key := (ufunc, name))) is None:
-        op = _known[key] = _describe(f".{name}", getattr(ufunc, name), key=key, no_alias=True)
+        op = _known[key] = _describe(f".{name}", getattr(ufunc, name), rule_key=key, no_alias=True)
     return op
 
 
 def operator_op(name: str, ufunc: np.ufunc) -> Op:
     """Python's operator, and not the ufunc, is what keeps a Python number weakly typed."""
-    return _elementwise(ufunc, getattr(operator, f"__{name}__"), key=ufunc, method=True)
+    return _elementwise(ufunc, getattr(operator, f"__{name}__"), rule_key=ufunc, method=True)
 
 
 def in_place_op(name: str, pure: Op) -> Op:
@@ -183,7 +183,7 @@ def method_op(name: str) -> Op:
     model, source = getattr(np.ndarray, name), f"{{0}}.{name}({{1}})"
     out_position = _out_position(model)
     return _describe(
-        f".{name}", call, key=model, method=True, source=source, out_position=out_position
+        f".{name}", call, rule_key=model, method=True, source=source, out_position=out_position
     )
 
 
@@ -191,7 +191,7 @@ def attribute_op(name: str, key: Hashable) -> Op:
     def get(part: Part) -> Part:
         return getattr(_as_array(part), name)
 
-    return _describe(f".{name}", get, key=key, source=f"{{0}}.{name}")
+    return _describe(f".{name}", get, rule_key=key, source=f"{{0}}.{name}")
 
 
 def _getitem(part: Part, index: object) -> Part:
@@ -200,6 +200,6 @@ def _getitem(part: Part, index: object) -> Part:
 
 _declare(".sort", pure=function_op(np.sort))
 
-GETITEM = _describe("getitem", _getitem, key=operator.getitem, method=True, source="{0}[{1}]")
+GETITEM = _describe("getitem", _getitem, rule_key=operator.getitem, method=True, source="{0}[{1}]")
 SETITEM = _describe("setitem", operator.setitem, method=True)
 SET_FLAT = Op("flat", lambda x, index, value: x.flat.__setitem__(index, value), writes=0)

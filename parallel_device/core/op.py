@@ -41,14 +41,14 @@ class Op:
 
     name: str  # for messages; a method's starts with a dot
     function: Callable[..., Any]  # takes one component's arguments
-    key: Hashable = None  # the function that it is another spelling of; rules are found by this
+    rule_key: Hashable = None  # the function that it spells; gradient rules are found by this
     ufunc: np.ufunc | None = None  # the one that it calls, if it is a ufunc or an operator
     method: bool = False  # `function` only calls a method or an operator of its argument
     ours: bool = False  # written here, for NumPy and CuPy arrays alike
 
     # Its results
     no_alias: bool = False  # they never share memory with its arguments
-    simple: bool = False  # also, it gives one array or scalar, and writes only into `out`
+    simple: bool = False  # `no_alias`, with a single result, which needs no `pack_results`
     transparent: bool = False  # the result is its argument
     keeps_0d: bool = False  # a 0-d one is an array; other ops give a scalar
     opaque: bool = False  # it gives a `PerDevice` of Python values
@@ -87,13 +87,13 @@ class Op:
     # From the device, its first argument's `Form`s and its row: a quicker function of it.
     prepare: Callable[..., Callable[..., Any]] | None = None
 
-    harmless: int = -1  # derived: up to this many positional arguments, a call only reads
+    max_readonly_args: int = -1  # derived: with no more positional arguments, a call only reads
 
     def __post_init__(self) -> None:
-        self.key = self.key or self.function
+        self.rule_key = self.rule_key or self.function
         special = self.collective or self.stateful or self.on_host or self.varying
         if not (special or self.writes_file or self.writes is not None or self.writes_if):
-            self.harmless = 64 if self.out_position is None else self.out_position
+            self.max_readonly_args = 64 if self.out_position is None else self.out_position
 
     @property
     def bare_name(self) -> str:
@@ -101,7 +101,7 @@ class Op:
 
     def written(self, args: Args, kwargs: Kwargs) -> list[Any]:
         """The arguments that this call writes into."""
-        if not kwargs and len(args) <= self.harmless:
+        if not kwargs and len(args) <= self.max_readonly_args:
             return []
         targets = []
         if self.writes is not None:

@@ -44,7 +44,7 @@ class Layout(NamedTuple):
     """How the leaves of a nest are packed. It follows from their paths, dtypes and shapes."""
 
     note: str  # those in words, so that the first bucket's header checks them all
-    salt: int  # the note's hash
+    note_hash: int  # the note's hash
     buckets: list[list[Slot]]
 
 
@@ -83,27 +83,31 @@ class BucketedAllReduce:
 
     def __init__(self, device: BaseParallelDevice, layout: Layout, op: str, groups: Groups) -> None:
         self._device, self._layout, self._op, self._groups = device, layout, op, groups
-        self._fast = groups is None and device.one_per_process
+        self._fast = groups is None and device.may_use_fast_paths
 
-    def __call__(
-        self, rows: Sequence[Sequence[Part]], arrays: list[list[Array]]
-    ) -> list[list[Part]]:
-        """For each component, from its leaves as given and as arrays: the reduced leaves."""
+    def __call__(self, rows: list[list[Part]]) -> list[list[Part]]:
+        """Each component's reduced leaves, from its leaves as arrays or NumPy scalars."""
         if len(rows[0]) == 1:
-            totals = self._reduce([own[0] for own in arrays], in_place=False)
-            return [[like_operand(total, row[0])] for total, row in zip(totals, rows)]
-        results = [list(row) for row in rows]
+            totals = self._reduce(
+                [x[...] if isinstance(x, np.generic) else x for (x,) in rows], in_place=False
+            )
+            return [[total] for total in totals]
+        results = [row.copy() for row in rows]
         for bucket in self._layout.buckets:
-            totals = self._reduce([_pack(bucket, own) for own in arrays], in_place=True)
+            totals = self._reduce([_pack(bucket, row) for row in rows], in_place=True)
             for total, leaves in zip(totals, results):
-                _unpack(bucket, total, leaves)
+                if type(total) is np.ndarray:
+                    _unpack(bucket, total, leaves)
+                    continue
+                with device_of_array(total).scope():
+                    _unpack(bucket, total, leaves)
         return results
 
     def _reduce(self, buffers: list[Array], in_place: bool) -> list[Array]:
         comm, layout = self._device.comm, self._layout
         if self._fast:
             x = buffers[0]
-            total = comm.try_all_reduce(x, self._op, x if in_place else None, layout.salt)
+            total = comm.try_all_reduce(x, self._op, x if in_place else None, layout.note_hash)
             if total is not NotImplemented:
                 return [total]
         settings = {"op": self._op, "groups": self._groups}
@@ -115,18 +119,18 @@ class BucketedAllReduce:
         )
 
 
-def _pack(bucket: list[Slot], arrays: list[Array]) -> Array:
-    local = device_of_array(arrays[0])
+def _pack(bucket: list[Slot], leaves: list[Part]) -> Array:
+    if not on_gpu(leaves[0]):
+        return np.concatenate([leaves[slot[0]] for slot in bucket], None)
+    local = device_of_array(leaves[0])
     with local.scope():
-        return local.xp.concatenate([arrays[slot[0]].ravel() for slot in bucket])
+        return local.xp.concatenate([leaves[slot[0]].ravel() for slot in bucket])
 
 
 def _unpack(bucket: list[Slot], total: Array, leaves: list[Part]) -> None:
-    """Replace each of the bucket's leaves by its part of the total."""
-    with device_of_array(total).scope():
-        for leaf, stretch, shape in bucket:
-            piece = total[stretch] if len(shape) == 1 else total[stretch].reshape(shape)
-            leaves[leaf] = piece if shape else like_operand(piece, leaves[leaf])
+    """Replace each of the bucket's leaves by a view of its part of the total."""
+    for leaf, stretch, shape in bucket:
+        leaves[leaf] = total[stretch] if len(shape) == 1 else total[stretch].reshape(shape)
 
 
 def prepared_all_reduce(
@@ -135,13 +139,13 @@ def prepared_all_reduce(
     """For a process whose one component's leaves are NumPy's own arrays and scalars."""
     _, op, groups, paths, label = row
     reduce = BucketedAllReduce(device, _layout(label, paths, forms), op, groups)
-    return lambda leaves: reduce((leaves,), [list(map(np.asarray, leaves))])[0]
+    return lambda leaves: [x if x.ndim else x[()] for x in reduce([leaves])[0]]
 
 
 def all_reduce_rows(device: BaseParallelDevice, rows: Sequence[Row]) -> list[list[Part]]:
     """Each row is (leaves, op, groups, paths, label). Returns each component's reduced leaves."""
     leaves, op, groups, paths, label = rows[0]
-    if device.one_per_process and leaves and _USUAL.issuperset(map(type, leaves)):
+    if device.may_use_fast_paths and leaves and _USUAL.issuperset(map(type, leaves)):
         return [prepared_all_reduce(device, tuple(map(_form, leaves)), rows[0])(leaves)]
     # Lengths are summed on the host, where using them doesn't wait for a GPU.
     numbers = device.gpus and all(type(leaf) in WEAK for leaf in leaves)
@@ -156,4 +160,5 @@ def all_reduce_rows(device: BaseParallelDevice, rows: Sequence[Row]) -> list[lis
         device.comm.reject("all_reduce", error)
     if not leaves or layouts.count(layouts[0]) < len(rows):  # only the notes are left to compare
         device.comm.barrier("all_reduce", [layout.note for layout in layouts])
-    return BucketedAllReduce(device, layouts[0], op, groups)([row[0] for row in rows], arrays)
+    totals = BucketedAllReduce(device, layouts[0], op, groups)(arrays)
+    return [list(map(like_operand, own, row[0])) for own, row in zip(totals, rows)]

@@ -144,12 +144,12 @@ class Source:
         target = f"{self._pattern(step, step.result)} = " if step.gives else ""
         if op.transparent:
             return target + arguments
-        if op.prepare and self._device.one_per_process and _has_fixed_forms(step.args[0]):
+        if op.prepare and self._device.may_use_fast_paths and _has_fixed_forms(step.args[0]):
             forms = tuple(value.forms[0] for value in step.args[0])
             name = self._name(op.prepare(self._device, forms, step.args), op.name)
             return f"{target}{name}({self._expression(step.args[0])})"
         if (
-            op.collective and self._device.one_per_process
+            op.collective and self._device.may_use_fast_paths
         ):  # nobody else to wait for, so the code can call it
             name = self._name(op.function, op.name)
             row = f"({arguments}{',' * bool(arguments)})"

@@ -109,6 +109,7 @@ def test_a_mismatch_inside_run_leaves_any_device_usable(device):
     assert int(par.all_reduce(1)) == device.size
 
 
+@pytest.mark.slow
 def test_scikit_learn_runs_inside_run():
     from sklearn.linear_model import LinearRegression
 

@@ -142,7 +142,7 @@ def _writer_rule(write: Callable[..., None], source: int) -> Rule:
 
 # The rules of ops that write their first argument. `out` is that argument, after the write.
 WRITE_RULES: dict[Hashable, Rule] = {
-    SETITEM.key: RULES[SETITEM.key],
+    SETITEM.rule_key: RULES[SETITEM.rule_key],
     (np.add, "at"): _add_at_rule(operator.getitem),
     (np.subtract, "at"): _add_at_rule(lambda g, index: -g[index]),
     **{key: _writer_rule(key, 1) for key in keys_of(("copyto", ".fill", "fill_diagonal"))},

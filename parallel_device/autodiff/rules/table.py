@@ -53,7 +53,7 @@ def keys_of(names: tuple[Hashable, ...]) -> list[Any]:
     keys = []
     for name in names:
         if not isinstance(name, str):
-            keys.append(name.key if isinstance(name, Op) else name)
+            keys.append(name.rule_key if isinstance(name, Op) else name)
             continue
         home, _, last = name.rpartition(".")
         if name[0] != "." and (function := getattr(getattr(np, home) if home else np, last, None)):

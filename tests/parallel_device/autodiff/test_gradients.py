@@ -170,6 +170,7 @@ def test_saved_host_arrays_are_copied_and_ties_share():
         par.grad(np.sum)(numpy.arange(3))
 
 
+@pytest.mark.slow
 def test_a_long_tape_is_not_recursive_and_frees_what_it_doesnt_need():
     def f(x):
         first = weakref.ref(x := x + 1)

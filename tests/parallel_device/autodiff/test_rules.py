@@ -128,7 +128,7 @@ def test_a_write(code):
 def test_the_cases_reach_every_rule(monkeypatch):
     reached, derive = set(), Tracker._derive
     monkeypatch.setattr(
-        Tracker, "_derive", lambda self, *a: (reached.add(a[1].key), derive(self, *a))[1]
+        Tracker, "_derive", lambda self, *a: (reached.add(a[1].rule_key), derive(self, *a))[1]
     )
     for code in UFUNCS + listed(CASES):
         par.vjp(function_of(code), *ARGUMENTS)

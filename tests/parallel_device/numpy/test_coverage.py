@@ -170,6 +170,7 @@ def exercise(device, function):
     return False
 
 
+@pytest.mark.slow
 def test_all_of_numpy():
     functions = (
         overrides.get_overridable_numpy_array_functions() | overrides.get_overridable_numpy_ufuncs()
@@ -192,6 +193,7 @@ def test_all_of_numpy():
     assert not {name: why for name, why in left.items() if f"`{name}`" not in documented}
 
 
+@pytest.mark.slow
 def test_a_wrong_answer_fails_the_walk(monkeypatch):
     monkeypatch.setattr(function_op(np.cumsum), "function", np.cumprod)
     with pytest.raises(AssertionError, match="wrong answer of cumsum"):
