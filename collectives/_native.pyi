@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from mmap import mmap
-from types import NotImplementedType
+from types import FrameType, NotImplementedType
 
 import numpy as np
 
@@ -24,7 +24,9 @@ class ShmCommunicator:
     hashes_differed: bool
     @property
     def locked(self) -> bool: ...
-    def acquire(self) -> bool: ...
+    @property
+    def owner(self) -> int: ...
+    def acquire(self, frame: FrameType | None, /) -> bool: ...
     def release(self) -> None: ...
     # The `FastPaths` of transports/base.py.
     def all_reduce(self, x: object, op: object, out: object, note_hash: int, /) -> np.ndarray: ...

@@ -3,7 +3,7 @@
 Nothing here is public, or stays compatible between releases.
 """
 
-from collectives import profile, settings
+from collectives import procfs, profile, settings
 from collectives.arrays import blas, dtypes
 from collectives.arrays.devices import (
     CPU,
@@ -15,9 +15,11 @@ from collectives.arrays.devices import (
     device_of_array,
     entered,
     gpu_count,
+    host_array,
     may_overlap,
     on_gpu,
     open_gpu,
+    refuse_mask,
     to_host,
 )
 from collectives.core import kinds
@@ -29,7 +31,7 @@ from collectives.errors import distance_from_cause, first_cause, name_ranks
 from collectives.multi_rank import MultiRankCommunicator
 from collectives.runtime import launchers
 from collectives.runtime.shutdown import note_exit
-from collectives.runtime.world import lone_communicator
+from collectives.runtime.world import local_rank, lone_communicator
 from collectives.source import (
     LIBRARIES,
     REPLAYING,
@@ -74,6 +76,8 @@ __all__ = [
     "dtypes",
     "entered",
     "gpu_count",
+    "host_array",
+    "refuse_mask",
     "may_overlap",
     "on_gpu",
     "open_gpu",
@@ -95,6 +99,8 @@ __all__ = [
     "warn",
     # The job
     "launchers",
+    "local_rank",
+    "procfs",
     "note_exit",
     "profile",
     "settings",

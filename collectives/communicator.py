@@ -75,7 +75,7 @@ class Communicator:
         """Start an all-reduce that goes on by itself; `.wait()` gives the result. Leave `x` and
         `out` alone until then."""
         call = make_call(kinds.ALL_REDUCE, self.rank, self.size, x, {"op": op}, out)
-        return self._async.submit(call)
+        return self._async.submit(call, self)
 
     def reduce(self, x: ArrayLike, op: str = "sum", root: int = 0) -> Array | None:
         """As `all_reduce` on the root; None on the other ranks."""
@@ -158,8 +158,7 @@ class Communicator:
     def close(self) -> None:
         """Finish any async calls, and free the communicator. It doesn't wait for other ranks."""
         group = self._group
-        if group.lock.open:
-            group.process.wait_for_own_threads(lambda: not group.lock.locked, polled=True)
+        group.process.wait_for_own_threads(lambda: not group.busy, polled=True)
         group.close()
         self._fast = self._executor.fast_paths
         if self._on_close:

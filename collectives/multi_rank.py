@@ -2,6 +2,8 @@
 
 import contextvars
 import copy
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,6 +19,8 @@ from collectives.core.executor import Executor, Results
 from collectives.core.point_to_point import PointToPoint
 from collectives.core.rendezvous import LocalRendezvous
 from collectives.errors import MismatchError
+from collectives.progress.call_lock import PythonCallLock
+from collectives.progress.group import nested_call_error
 from collectives.progress.threads import Worker
 from collectives.source import user_line
 from collectives.workers import WorkerPool
@@ -33,16 +37,46 @@ class MultiRankCommunicator:
     """
 
     def __init__(self, executor: Executor) -> None:
-        self._executor, self._group = executor, executor.group
-        self.ranks, self.size = self._group.local_ranks, self._group.size
-        self.process_index, self.process_count = (
-            self._group.process_index,
-            self._group.process_count,
-        )
+        group = executor.group
+        self.ranks, self.size = group.local_ranks, group.size
+        self.process_index, self.process_count = group.process_index, group.process_count
         self.workers = WorkerPool("parallel-device")
-        self._point_to_point = PointToPoint(self._group)
-        self._rendezvous: LocalRendezvous | None = None  # in a view
-        self._group.on_close.append(self.workers.close)
+        self._rendezvous: LocalRendezvous | None = None  # in a view of one of several local ranks
+        # Held during `run_per_rank`. If that is interrupted it stays held, until the next call.
+        self._run_lock = PythonCallLock()
+        self._run_workers: list[Worker] = []
+        self._closed = False
+        self._use(executor)
+
+    def _use(self, executor: Executor) -> None:
+        group = executor.group
+        group.on_close.append(self.workers.close)
+        weakref.finalize(self, group.engine.pending_closes.append, group.close).atexit = False
+        weakref.finalize(self, self.workers.close).atexit = False
+        self._point_to_point, self._group, self._executor = PointToPoint(group), group, executor
+
+    def _wait_for_run(self) -> None:
+        """Return once no `run_per_rank` is in progress, having cleared up after a failed one."""
+        lock = self._run_lock
+        while lock.locked:
+            if lock.abandoned:
+                self._recover(KeyboardInterrupt())
+            elif lock.owner == threading.get_ident():
+                raise nested_call_error("device.run")
+            else:
+                self._group.process.wait_for_own_threads(
+                    lambda: not lock.locked or lock.abandoned, polled=True
+                )
+
+    def _recover(self, error: BaseException) -> None:
+        """Threads of the failed run keep its group, and raise at their next collective. With one
+        process there is nobody else to tell, so this communicator goes on with a new group."""
+        self._group.fail(error)
+        for worker in self._run_workers:
+            worker.dismiss()
+        if self.process_count == 1 and not self._closed:
+            self._use(self._executor.successor())
+        self._run_lock.release()
 
     @classmethod
     def over(
@@ -54,12 +88,8 @@ class MultiRankCommunicator:
         assert executor is not None
         hello = bare_call(kinds.ALL_GATHER_JSON, name, value=(count, greeting))
         counts, greetings = zip(*executor.execute([hello])[0])
-        group = executor.group
-        group.number_ranks(counts)
-        made = cls(executor)
-        weakref.finalize(made, group.engine.pending_closes.append, group.close).atexit = False
-        weakref.finalize(made, made.workers.close).atexit = False
-        return made, greetings[0]
+        executor.group.number_ranks(counts)
+        return cls(executor), greetings[0]
 
     @property
     def transport(self) -> str:
@@ -67,18 +97,21 @@ class MultiRankCommunicator:
 
     @property
     def closed(self) -> bool:
-        return self._group.closed
+        return self._closed or (self._group.closed and not self._run_lock.locked)
 
     @property
     def failed(self) -> bool:
         return self._group.failure is not None
 
     def close(self) -> None:
+        self._closed = True
         self.workers.close(wait=None)
         self._group.close()
 
     def execute(self, calls: Sequence[Call]) -> Results:
         """Make a collective, with a call for each local rank, and return their results."""
+        if self._run_lock.locked:
+            self._wait_for_run()
         if self._rendezvous is None:
             return self._executor.execute(calls)
         return [self._rendezvous.execute(self.ranks[0], calls[0])]
@@ -105,18 +138,22 @@ class MultiRankCommunicator:
         return self._point_to_point.check(peer, role, tag)
 
     def send(self, rank: int, x: Array, dest: int, tag: int) -> None:
+        self._wait_for_run()
         self._point_to_point.send(rank, x, dest, tag)
 
     def recv(self, rank: int, source: int, tag: int, device: Device) -> Array:
+        self._wait_for_run()
         return self._point_to_point.recv(rank, source, tag, device=device)
 
     def views(self) -> list["MultiRankCommunicator"]:
         """For one `run_per_rank`: this communicator as each local rank's thread sees it."""
+        self._wait_for_run()
         self._group.require_usable()
         rendezvous = LocalRendezvous(self._executor) if len(self.ranks) > 1 else None
         views = [copy.copy(self) for _ in self.ranks]
         for view, rank in zip(views, self.ranks):
             view.ranks, view._rendezvous = range(rank, rank + 1), rendezvous
+            view._run_lock = PythonCallLock()
         return views
 
     def run_per_rank(
@@ -142,27 +179,30 @@ class MultiRankCommunicator:
                 failures.append((index, error))
                 group.fail(error, rank=self.ranks[index])
 
-        if len(views) == 1:
-            contextvars.copy_context().run(run, 0)
-        else:
-            self._on_threads(run)
-        if failures and self.process_count == 1:
-            group.recover()
+        while not self._run_lock.acquire(sys._getframe()):
+            self._wait_for_run()
+        try:
+            if len(views) == 1:
+                contextvars.copy_context().run(run, 0)
+            else:
+                self._on_threads(run)
+        except BaseException as error:  # Ctrl-C, or no more threads
+            self._recover(error)
+            raise
+        if group.failure:
+            self._recover(group.failure)
+        self._run_lock.release()
         return failures
 
     def _on_threads(self, run: Callable[[int], None]) -> None:
-        group = self._group
-        workers = [Worker(group.engine.threads) for _ in self.ranks]
+        workers = self._run_workers = []
+        workers.extend(Worker(self._group.engine.threads) for _ in self.ranks)
 
         def counted(index: int) -> None:
             with workers[index]:
                 run(index)
 
         tasks = self.workers.start(partial(counted, index) for index in range(len(workers)))
-        try:
-            group.process.wait_for_own_threads(lambda: all(worker.done for worker in workers))
-        except BaseException as error:  # Ctrl-C: the calls raise at their next collective
-            group.fail(error)
-            raise
+        self._group.process.wait_for_own_threads(lambda: all(worker.done for worker in workers))
         for task in tasks:
             task.join()

@@ -57,7 +57,7 @@ def profile() -> str | None:
     text = _read("PROFILE")
     if not text:
         return None
-    path = os.path.abspath(os.path.expanduser(text))
+    path = os.path.realpath(os.path.expanduser(text))
     if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path)):
         raise ValueError(
             f"PARALLEL_DEVICE_PROFILE is {text!r}. Set it to a file in a folder that exists."

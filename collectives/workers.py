@@ -101,10 +101,15 @@ class WorkerPool:
     def run(self, first: Callable[[], T], *others: Callable[[], T]) -> list[Task[T]]:
         """Call `first` on this thread and the others beside it, and return once all have ended."""
         tasks = [Task(first), *self.start(others)]
-        tasks[0].run()
-        tasks[0].finish()
-        for task in tasks:
-            task.join()
+        try:
+            tasks[0].run()
+            tasks[0].finish()
+            for task in tasks:
+                task.join()
+        except BaseException:  # Ctrl-C: the others may still be writing into the caller's arrays
+            for task in tasks[1:]:
+                task.join()
+            raise
         return tasks
 
     def close(self, wait: float | None = 0) -> None:

@@ -16,9 +16,10 @@ from launch.cli import UsageError
 HOST_FLAGS = re.compile(r"--?(hosts?|hostfile|machinefile|f|H|launcher)(=.*)?")
 HOST_VARIABLES = ("SLURM_JOB_ID", "PBS_NODEFILE", "LSB_HOSTS", "PE_HOSTFILE", "HYDRA_HOST_FILE")
 # Over loopback, a job starts on a machine that has no network.
+# Open MPI 4 has only the name vader for its shared memory, which 5 still accepts.
 ONE_HOST = {
     "hydra": {"HYDRA_IFACE": "lo", "I_MPI_HYDRA_IFACE": "lo", "I_MPI_FABRICS": "shm"},
-    "openmpi": {"OMPI_MCA_btl": "self,sm,vader", "OMPI_MCA_pml": "ob1", "OMPI_MCA_osc": "sm"},
+    "openmpi": {"OMPI_MCA_btl": "self,vader", "OMPI_MCA_pml": "ob1", "OMPI_MCA_osc": "sm"},
 }
 
 

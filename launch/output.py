@@ -5,13 +5,13 @@ Launchers cut long lines and mix ranks' halves, so each rank on this host gets p
 
 import os
 import selectors
-import signal
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import BinaryIO
+
+from launch.supervisor import Supervisor
 
 Command = Callable[[str], tuple[list[str], dict[str, str]]]  # given the folder of pipes
 
@@ -39,30 +39,6 @@ class _Lines:
             self.add(b"\n")
 
 
-def _pass_on(job: subprocess.Popen[bytes], pipes: selectors.BaseSelector) -> int:
-    received: list[int] = []
-    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    previous = [signal.signal(s, lambda number, _: received.append(number)) for s in stops]
-    nudged = None
-    try:
-        while (ready := pipes.select(0.05)) or job.poll() is None:
-            for key, _ in ready:
-                key.data.add(os.read(key.fd, 1 << 16))
-            # A terminal's Ctrl-C reaches the launcher too, and a second one makes it hasty.
-            if received and time.monotonic() - (nudged := nudged or time.monotonic()) > 1:
-                job.send_signal(received[-1])
-                nudged = time.monotonic() + 1
-    finally:
-        for number, handler in zip(stops, previous):
-            signal.signal(number, handler)
-        if job.poll() is None:
-            job.terminate()
-    for key in pipes.get_map().values():
-        key.data.finish()
-    status = job.wait()
-    return 128 + received[0] if received else 128 - status if status < 0 else status
-
-
 def run_job(command: Command, processes: int, prefix: bool) -> int:
     """Returns the job's exit status."""
     with tempfile.TemporaryDirectory(prefix="parallel-device-") as folder:
@@ -74,8 +50,14 @@ def run_job(command: Command, processes: int, prefix: bool) -> int:
                         lines = _Lines(stream.buffer, f"[{rank}] ".encode() * prefix)
                         # Open for writing too, so that it never reads as ended.
                         pipes.register(os.open(path, os.O_RDWR), selectors.EVENT_READ, lines)
-                arguments, environment = command(folder)
-                return _pass_on(subprocess.Popen(arguments, env=environment), pipes)
+                with Supervisor(*command(folder), Path(folder), processes) as job:
+                    while (ready := pipes.select(0.05)) or not job.has_ended():
+                        for key, _ in ready:
+                            key.data.add(os.read(key.fd, 1 << 16))
+                        job.step()
+                for key in pipes.get_map().values():
+                    key.data.finish()
+                return job.status()
             finally:
                 for key in pipes.get_map().values():
                     os.close(key.fd)

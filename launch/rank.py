@@ -3,11 +3,14 @@
 Arguments: the folder of output pipes (or ""), then the script or "-m" and a module, as JSON.
 """
 
+import contextlib
 import json
 import os
 import runpy
+import socket
 import sys
 import traceback
+from pathlib import Path
 
 from collectives.backend import LIBRARIES, launchers, note_exit
 
@@ -17,6 +20,14 @@ LIBRARIES.add("launch")
 def encode(program: list[str]) -> str:
     """Launchers take some arguments as their own (`:` starts another program), so encode them."""
     return json.dumps(program).encode().hex()
+
+
+def _report(folder: str, suffix: str, number: int) -> None:
+    """Tell `run` of this rank's process id or exit status, if it can see the folder."""
+    with contextlib.suppress(OSError):
+        path = Path(folder, f"{launchers.world_rank()}.{suffix}")
+        if folder:
+            path.write_text(f"{number}\n")
 
 
 def _redirect(folder: str) -> None:
@@ -37,6 +48,7 @@ def _redirect(folder: str) -> None:
 
 def run_program(folder: str, encoded: str) -> None:
     _redirect(folder)
+    _report(folder, f"pid-{socket.gethostname()}", pid := os.getpid())
     program = json.loads(bytes.fromhex(encoded))
     try:
         if program[0] == "-m":
@@ -51,7 +63,10 @@ def run_program(folder: str, encoded: str) -> None:
         last = traceback.extract_tb(stop.__traceback__)[-1]
         status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         note_exit(status, f"{last.filename}:{last.lineno}")
+        if os.getpid() == pid:  # and not a forked child
+            _report(folder, "status", status)
         raise
+    _report(folder, "status", 0)
 
 
 if __name__ == "__main__":

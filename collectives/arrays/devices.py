@@ -43,7 +43,7 @@ class Device:
         """`x` as an array here; `x` itself if it is here already and no copy is asked for."""
         if on_gpu(x):
             return to_host(x)
-        return np.array(x, copy=True) if copy else np.asarray(x)
+        return np.array(host_array(x), copy=True) if copy else host_array(x)
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
         return np.empty(shape, dtype)
@@ -86,7 +86,7 @@ class Gpu(Device):
     def put(self, x: ArrayLike, copy: bool = False) -> Array:
         if not self.holds(x):
             # From another GPU too: the host orders the copy after the work of both streams.
-            host = np.asarray(to_host(x))
+            host = host_array(to_host(x))
             x, copy = host.astype(host.dtype.newbyteorder("="), copy=False), True
         if not copy:
             return x
@@ -119,6 +119,23 @@ def entered(devices: Iterable[Device]) -> ExitStack:
 
 def on_gpu(x: object) -> TypeGuard[GpuArray]:
     return "cupy" in sys.modules and isinstance(x, getattr(sys.modules["cupy"], "ndarray", ()))
+
+
+def refuse_mask(x: object) -> None:
+    if isinstance(x, np.ndarray) and hasattr(x, "mask"):
+        raise TypeError("a masked array would lose its mask. Pass x.filled(...) instead.")
+
+
+def host_array(x: object) -> np.ndarray:
+    """np.asarray, which never drops a mask: its own, its items', or that of its `__array__`."""
+    if type(x) is np.ndarray:
+        return x
+    if isinstance(x, list | tuple) and "numpy.ma" in sys.modules:
+        for item in x:
+            if isinstance(item, list | tuple | np.ndarray):
+                host_array(item)
+    refuse_mask(array := np.asanyarray(x))
+    return np.asarray(array)
 
 
 def device_of_array(x: object) -> Device:

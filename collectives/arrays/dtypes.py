@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from collectives.arrays.devices import Array, device_of_array, on_gpu
+from collectives.arrays.devices import Array, device_of_array, host_array, on_gpu
 
 UFUNCS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum", "mean": "add"}
 BFLOAT16_CODE = ord("V") << 8 | 2
@@ -20,9 +20,7 @@ def as_array(value: object) -> Array:
     """A numeric array in native byte order. It may be `value` itself."""
     if value is None:
         raise TypeError("expected an array, a number or a list of numbers, but got None.")
-    if isinstance(value, np.ndarray) and hasattr(value, "mask"):
-        raise TypeError("a masked array would lose its mask. Pass x.filled(...) instead.")
-    x = value if type(value) is np.ndarray or on_gpu(value) else np.asarray(value)
+    x = value if type(value) is np.ndarray or on_gpu(value) else host_array(value)
     if not is_numeric(x.dtype):
         raise TypeError(
             f"only numeric and bool arrays can be sent, not dtype {x.dtype}; objects are never "

@@ -16,8 +16,9 @@ from collectives.workers import WorkerPool
 class Pending:
     """A collective in progress."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Process, communicator: object) -> None:
         self._process = process
+        self._communicator = communicator  # which would be closed if it were collected
         self._outcome: Array | BaseException | None = None
 
     def wait(self) -> Array:
@@ -40,18 +41,28 @@ class AsyncQueue:
         self._pool = WorkerPool("collectives-async")
         self._group.on_close.append(self._pool.close)
 
-    def submit(self, call: Call) -> Pending:
-        group, pending = self._group, Pending(self._group.process)
-        if call.error or not group.engine.threadsafe:
+    def submit(self, call: Call, communicator: object) -> Pending:
+        group, pending = self._group, Pending(self._group.process, communicator)
+        # One process has nobody to wait for.
+        if call.error or not group.engine.threadsafe or group.process_count == 1:
             (pending._outcome,) = self._executor.execute([call])
             return pending
         call.origin, call.device = user_line(), call.device and call.device.on_current_stream()
         with self._lock:
             if not self._queue:
-                group.acquire()
-                self._pool.start([partial(self._work, Worker(group.engine.threads))])
+                self._start_worker()
             self._queue.append((call, pending))
         return pending
+
+    def _start_worker(self) -> None:
+        self._group.acquire(None)
+        worker = Worker(self._group.engine.threads)
+        try:
+            self._pool.start([partial(self._work, worker)])
+        except BaseException:
+            worker.dismiss()
+            self._group.release()
+            raise
 
     def _work(self, worker: Worker) -> None:
         with worker:

@@ -4,6 +4,7 @@ It makes a call for all of a process's ranks at once. A communicator has one suc
 one for each component, and so a single thread can drive them all.
 """
 
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar
@@ -56,9 +57,9 @@ class Executor:
     def __init__(
         self, bootstrap: Bootstrap, context: int, world_ranks: Sequence[int], timeout: float
     ) -> None:
-        self._bootstrap = bootstrap
+        self.bootstrap = bootstrap
         self.group = group = ProcessGroup(bootstrap.process, context, world_ranks, timeout)
-        group.acquire()
+        group.acquire(sys._getframe())
         try:
             group.lock.calls, group.call_name = 1, "a new communicator"
             if group.process_count == 1:
@@ -112,11 +113,20 @@ class Executor:
             return None
         ranks = sorted((r for r, c in enumerate(colors) if c == color), key=keys.__getitem__)
         world_ranks = [group.world_ranks[rank] for rank in ranks]
-        return Executor(self._bootstrap, contexts[ranks[0]], world_ranks, timeout)
+        return Executor(self.bootstrap, contexts[ranks[0]], world_ranks, timeout)
+
+    def successor(self) -> "Executor":
+        """A fresh one in place of this, which must be of one process. This one is closed."""
+        group = self.group
+        context = group.engine.new_context()
+        executor = Executor(self.bootstrap, context, group.world_ranks, group.timeout)
+        executor.group.number_ranks([group.size])
+        group.close()
+        return executor
 
     def execute(self, calls: Sequence[Call]) -> Results:
         """Make a collective, with a call for each local rank, and return their results."""
-        self.group.acquire()
+        self.group.acquire(sys._getframe())
         try:
             return self.execute_locked(calls)
         except Rejected as rejection:

@@ -58,7 +58,7 @@ class LocalRendezvous:
 
     def _execute_for_all(self, calls: list[Call]) -> Results:
         try:
-            self._group.acquire()
+            self._group.acquire(sys._getframe())
             try:
                 with entered(call.device or CPU for call in calls):
                     return self._executor.execute_locked(calls)

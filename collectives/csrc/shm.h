@@ -44,8 +44,9 @@ typedef struct {
         cross_memory_from; /* pieces this large are read from the peer's own memory; 0 for never */
     int rank, size;
     char locked, open, hashes_differed; /* as in progress/call_lock.py */
-    char one_way;                       /* in this call, data only leaves the root */
-    char *scratch;                      /* private, of CHUNK bytes */
+    unsigned long owner;
+    char one_way;  /* in this call, data only leaves the root */
+    char *scratch; /* private, of CHUNK bytes */
     uint64_t round;
     unsigned long long calls; /* collectives entered so far */
     Span *sends, *receives;   /* by peer */

@@ -83,6 +83,7 @@ static int enter(ShmComm *comm, PyObject *result, size_t bytes) {
         return 0;
     }
     comm->locked = 1;
+    comm->owner = PyThread_get_thread_ident();
     comm->calls++;
     if (bytes >= WORTH_RELEASING) release_gil(&comm->backoff);
     return 1;
@@ -90,7 +91,7 @@ static int enter(ShmComm *comm, PyObject *result, size_t bytes) {
 
 static PyObject *leave(ShmComm *comm, int outcome, PyObject *result) {
     hold_gil(&comm->backoff);
-    comm->locked = 0;
+    comm->owner = comm->locked = 0;
     if (outcome == DONE) return result;
     Py_XDECREF(result);
     if (outcome == KEYS_DIFFER) {
@@ -368,14 +369,15 @@ static PyObject *absent(ShmComm *comm, PyObject *Py_UNUSED(unused)) {
     return ranks;
 }
 
-static PyObject *acquire(ShmComm *comm, PyObject *Py_UNUSED(unused)) {
+static PyObject *acquire(ShmComm *comm, PyObject *frame) {
     if (comm->locked) Py_RETURN_FALSE;
     comm->locked = 1;
+    comm->owner = frame == Py_None ? 0 : PyThread_get_thread_ident();
     Py_RETURN_TRUE;
 }
 
 static PyObject *release(ShmComm *comm, PyObject *Py_UNUSED(unused)) {
-    comm->locked = 0;
+    comm->owner = comm->locked = 0;
     Py_RETURN_NONE;
 }
 
@@ -439,7 +441,7 @@ static PyMethodDef methods[] = {
     METHOD("transport_all_reduce", transport_all_reduce, METH_FASTCALL),
     METHOD("exchange", exchange, METH_FASTCALL),
     METHOD("absent", absent, METH_NOARGS),
-    METHOD("acquire", acquire, METH_NOARGS),
+    METHOD("acquire", acquire, METH_O),
     METHOD("release", release, METH_NOARGS),
     {NULL},
 };
@@ -448,6 +450,7 @@ static PyMemberDef members[] = {
     {"open", T_BOOL, offsetof(ShmComm, open), 0, NULL},
     {"locked", T_BOOL, offsetof(ShmComm, locked), READONLY, NULL},
     {"hashes_differed", T_BOOL, offsetof(ShmComm, hashes_differed), 0, NULL},
+    {"owner", T_ULONG, offsetof(ShmComm, owner), READONLY, NULL},
     {"calls", T_ULONGLONG, offsetof(ShmComm, calls), 0, NULL},
     {"cross_memory_from", T_PYSSIZET, offsetof(ShmComm, cross_memory_from), 0, NULL},
     {NULL},

@@ -1,7 +1,10 @@
 """The call lock: it lets one thread at a time into a group's collectives, and counts them."""
 
+import sys
 import threading
-from typing import Protocol
+import traceback
+from types import FrameType
+from typing import NamedTuple, Protocol
 
 
 class CallLock(Protocol):
@@ -16,28 +19,61 @@ class CallLock(Protocol):
     @property
     def locked(self) -> bool: ...
 
-    def acquire(self) -> bool:
-        """Take it if it is free, without waiting."""
+    @property
+    def owner(self) -> int:
+        """The identity of the thread that holds it; 0 if it is free, or held for another thread."""
 
-    def release(self) -> None:
-        """Any thread may release it."""
+    def acquire(self, frame: FrameType | None, /) -> bool:
+        """Take it if it is free, without waiting. `frame` is the function that will release it, or
+        None if another thread will."""
+
+    def release(self) -> None: ...
+
+
+class Holder(NamedTuple):
+    """Who has taken a lock."""
+
+    thread: int
+    frame: FrameType | None
+
+
+NOBODY = Holder(0, None)
 
 
 class PythonCallLock:
-    """The call lock of every transport but shm."""
+    """The call lock of every transport but shm.
+
+    Ctrl-C can strike between any two lines, so no `finally` is sure to release it. Instead it
+    knows its holder's frame, and so can tell when that function has gone.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._holder: dict[None, Holder] = {}  # `setdefault` tests and sets in one step
         self.open = True
         self.calls = 0
         self.hashes_differed = False
 
     @property
     def locked(self) -> bool:
-        return self._lock.locked()
+        return bool(self._holder)
 
-    def acquire(self) -> bool:
-        return self._lock.acquire(blocking=False)
+    @property
+    def owner(self) -> int:
+        return self._holder.get(None, NOBODY).thread
+
+    def acquire(self, frame: FrameType | None, /) -> bool:
+        holder = Holder(threading.get_ident() if frame else 0, frame)
+        return self._holder.setdefault(None, holder) is holder
 
     def release(self) -> None:
-        self._lock.release()
+        self._holder.clear()
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether it is held by a function that is no longer running."""
+        holder = self._holder.get(None, NOBODY)
+        if holder.frame is None:
+            return False
+        top = sys._current_frames().get(holder.thread)
+        running = top and any(frame is holder.frame for frame, _ in traceback.walk_stack(top))
+        return not running and self._holder.get(None) is holder

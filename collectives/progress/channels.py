@@ -1,9 +1,10 @@
 """Channels carry messages in order, and never block. Their caller holds the engine's lock."""
 
-import threading
+import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -26,18 +27,26 @@ class Notifier:
     it misses no notification that comes in between."""
 
     def __init__(self) -> None:
-        self._condition = threading.Condition(threading.Lock())
+        # Not a Condition, whose lock stays taken if Ctrl-C strikes at the wrong moment.
+        self._sleepers: set[SimpleQueue[None]] = set()
+        self._numbers = itertools.count(1)
         self.count = 0
 
     def notify(self) -> None:
-        with self._condition:
-            self.count += 1
-            self._condition.notify_all()
+        self.count = next(self._numbers)
+        for sleeper in self._sleepers.copy():
+            sleeper.put(None)
 
     def wait(self, seen: int, seconds: float) -> None:
-        with self._condition:
+        sleeper: SimpleQueue[None] = SimpleQueue()
+        try:
+            self._sleepers.add(sleeper)
             if self.count == seen:
-                self._condition.wait(seconds)
+                sleeper.get(timeout=seconds)
+        except Empty:
+            pass
+        finally:
+            self._sleepers.discard(sleeper)
 
 
 class Channel:

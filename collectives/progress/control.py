@@ -67,7 +67,8 @@ class Cause(NamedTuple):
     text: str = ""  # empty if the departure itself is the cause
     advice: str = ""
     deadlock: bool = False
-    timed_out_in: int | None = None  # the number of a collective
+    timed_out: bool = False
+    timed_out_in: int | None = None  # the number of the collective, if it was in one
     exit_status: int | None = None
 
 

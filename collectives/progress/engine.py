@@ -1,5 +1,6 @@
 """The progress engine: it moves a process's messages, and keeps them until they are received."""
 
+import contextlib
 import itertools
 import os
 import threading
@@ -79,8 +80,9 @@ class ProgressEngine:
             else:
                 channel.post(dest, message)
             if channel.has_backlog() and self.threadsafe and not self._progress_thread_runs:
-                self._progress_pool.start([self._drain_backlog])
-                self._progress_thread_runs = True
+                with contextlib.suppress(RuntimeError):  # with no thread, later polls move it
+                    self._progress_pool.start([self._drain_backlog])
+                    self._progress_thread_runs = True
 
     def announce(self, content: Control, world_ranks: Iterable[int] | None = None) -> None:
         """Send a control message to these processes; by default, to all."""

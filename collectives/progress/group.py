@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from types import FrameType
 
 from collectives.errors import CollectiveError, MismatchError, PeerError, name_ranks
 from collectives.progress.call_lock import CallLock, PythonCallLock
@@ -14,7 +15,7 @@ from collectives.progress.control import Cause, Departure
 from collectives.progress.engine import ProgressEngine
 from collectives.progress.waits import Wait, WaitKind
 from collectives.progress.watchdog import Watchdog
-from collectives.source import Origin, summarise, user_frame
+from collectives.source import Origin, summarise, user_frame, user_line
 
 POLL_EVERY = 64  # calls; control messages must not pile up at a rank that never has to wait
 NO_CAUSE = Cause()
@@ -27,9 +28,22 @@ class Process:
         self.engine = ProgressEngine(local, world_size)
         self.groups: dict[int, ProcessGroup] = {}  # by context
         self.watchdog = Watchdog(self.engine, self._entered)
+        self._at_timeout: dict[int, int] | None = None  # the counts of calls at the last one
 
     def _entered(self) -> dict[int, int]:
         return {context: group.lock.calls for context, group in self.groups.items()}
+
+    def note_timeout(self) -> None:
+        self._at_timeout = self._entered()
+
+    @property
+    def has_stuck_peer(self) -> bool:
+        """Whether a call has timed out, and no collective of the whole job has succeeded since."""
+        return self._at_timeout is not None and not any(
+            group.process_count == self.engine.world_size
+            and group.completed() > self._at_timeout.get(context, 1)
+            for context, group in self.groups.items()
+        )
 
     def wait(self, wait: Wait, check: Callable[[Wait], None] | None = None) -> None:
         """Poll until the wait is over. `check` is called on each turn, and may raise."""
@@ -55,8 +69,8 @@ class Process:
     def finish_async_calls(self) -> None:
         # That the process has left will say more than that these were closed.
         self.engine.pending_closes.clear()
-        locks = [group.lock for group in list(self.groups.values())]
-        self.wait_for_own_threads(lambda: not any(x.locked and x.open for x in locks), polled=True)
+        groups = list(self.groups.values())
+        self.wait_for_own_threads(lambda: not any(group.busy for group in groups), polled=True)
 
     def leave(self, how: str, cause: Cause = NO_CAUSE, priority: list[int] | None = None) -> None:
         """Tell every process that this one will communicate no more. See `Departure`."""
@@ -118,12 +132,29 @@ class ProcessGroup:
         if self.failure is not None:
             raise copy.copy(self.failure)
 
-    def acquire(self) -> None:
-        """Become the one thread that is in a collective of this group."""
+    def acquire(self, frame: FrameType | None) -> None:
+        """Become the one thread that is in a collective of this group. See `CallLock.acquire`."""
         self.require_usable()
-        while not self.lock.acquire():
-            self.process.wait_for_own_threads(lambda: not self.lock.locked, polled=True)
+        while not self.lock.acquire(frame):
+            if self._abandoned():
+                if self.process_count > 1:  # the others may be anywhere in that call
+                    self.fail(KeyboardInterrupt())
+                self.release()
+            elif self.lock.owner == threading.get_ident():
+                raise nested_call_error(self.call_name)
+            else:
+                self.process.wait_for_own_threads(lambda: not self.busy, polled=True)
             self.require_usable()
+
+    def _abandoned(self) -> bool:
+        return isinstance(self.lock, PythonCallLock) and self.lock.abandoned
+
+    @property
+    def busy(self) -> bool:
+        """Whether another thread is in a collective of this group, which it can still finish."""
+        lock = self.lock
+        elsewhere = lock.locked and lock.open and lock.owner != threading.get_ident()
+        return elsewhere and not self._abandoned()
 
     def release(self) -> None:
         self.call_name, self.call_origin, self._ticking = "", None, None
@@ -131,7 +162,7 @@ class ProcessGroup:
 
     def replace_lock(self, lock: CallLock) -> None:
         """Hand over, in the middle of a call, to a transport's own lock."""
-        lock.acquire()
+        lock.acquire(sys._getframe(1))
         lock.calls, self.lock = self.lock.calls, lock
 
     def count_call(self) -> None:
@@ -180,10 +211,22 @@ class ProcessGroup:
             if wait.is_over():
                 return
             self.require_usable()
+            self._refuse_nested_wait()
             if verdict := self.process.watchdog.check(wait):
                 verdict.error.exit_status = verdict.cause.exit_status
+                if verdict.cause.timed_out:
+                    self.process.note_timeout()
                 self.fail(verdict.error, verdict.cause)
                 raise verdict.error
+
+    def _refuse_nested_wait(self) -> None:
+        """A thread that holds two groups' locks has been interrupted inside the other's call."""
+        me = threading.get_ident()
+        for other in self.process.groups.values() if self.lock.owner == me else ():
+            if other is not self and other.lock.owner == me and not other._abandoned():
+                error = nested_call_error(other.call_name)
+                self.fail(error)
+                raise error
 
     def fail(self, error: BaseException, cause: Cause = NO_CAUSE, rank: int | None = None) -> None:
         """From now on calls raise at once, and processes that wait for this one are released.
@@ -204,13 +247,6 @@ class ProcessGroup:
         self.failure, self.lock.open = error, False
         self.engine.announce(departure, to)
         self.engine.notifier.notify()
-
-    def recover(self) -> None:
-        """Start afresh after a failure. Only a group of one process can."""
-        with self.engine.lock:
-            self.engine.poll()
-            self.engine.discard(self.context, quietly=True)
-            self.failure, self.lock.open = None, True
 
     @property
     def closed(self) -> bool:
@@ -237,6 +273,14 @@ class ProcessGroup:
                 for thread, wait in waits.copy().items():
                     if wait.context == self.context and wait.kind is WaitKind.COLLECTIVE:
                         waits.pop(thread, None)
+
+
+def nested_call_error(outer: str) -> CollectiveError:
+    return CollectiveError(
+        f"The call at {user_line()} was made from a signal handler, inside "
+        f"{outer or 'another collective'}, and the ranks can't be in both. Have the handler only "
+        "set a flag, and act on par.all_reduce(flag, 'max') between steps."
+    )
 
 
 def _called_by_user() -> str:

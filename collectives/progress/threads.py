@@ -54,6 +54,9 @@ class Worker:
         pass
 
     def __exit__(self, *_: object) -> None:
+        self.dismiss()
+
+    def dismiss(self) -> None:
         self._census.workers.discard(self)
         self._census.notifier.notify()
 

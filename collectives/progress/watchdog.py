@@ -124,7 +124,7 @@ class Watchdog:
         text = f"{wait.describe()}, and {self._name_missing(wait)} still missing: {when}"
         advice = "If that is only slow, raise `timeout` or PARALLEL_DEVICE_TIMEOUT."
         number = wait.call_number if wait.kind is WaitKind.COLLECTIVE else None
-        cause = Cause(f"there was a timeout: {text}", advice, timed_out_in=number)
+        cause = Cause(f"there was a timeout: {text}", advice, timed_out=True, timed_out_in=number)
         return Verdict(CollectiveTimeout(f"{text}. {advice}"), cause)
 
     def _status(self, waited: float) -> Status:

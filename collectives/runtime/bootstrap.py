@@ -82,13 +82,14 @@ class MpiBootstrap:
     """For the processes of an MPI communicator. Those that share a host share memory too."""
 
     def __init__(self, mpi: ModuleType, comm: "MPI.Intracomm", timeout: float) -> None:
-        self._mpi = mpi
+        self._mpi, self.timeout = mpi, timeout
         self._for_collectives = _duplicate(comm, timeout)
         # Every rank is here now, so blocking calls can't wait long.
         self._for_messages = self._for_collectives.Dup()
         host = self._for_collectives.Split_type(mpi.COMM_TYPE_SHARED)
         groups = host.Get_group(), self._for_collectives.Get_group()
         self._host = groups[0].Translate_ranks([0], groups[1])[0]  # its lowest world rank
+        self.local_rank = host.rank
         for group in groups:
             group.Free()
         host.Free()
@@ -157,11 +158,14 @@ class MpiBootstrap:
         between = self._over_mpi(group, leaders) if group.process_index in leaders else None
         return HierarchicalTransport(everyone, host, between, neighbours)
 
+    def still_running(self) -> list[int]:
+        """The world ranks that have not left."""
+        engine = self.process.engine
+        return [rank for rank in range(engine.world_size) if (rank, None) not in engine.departures]
+
     def finished(self) -> bool:
         """Whether every process has left and nothing is still on its way to one."""
-        engine = self.process.engine
-        all_left = all((rank, None) in engine.departures for rank in range(engine.world_size))
-        return all_left and not engine.has_backlog()
+        return not self.still_running() and not self.process.engine.has_backlog()
 
     def close(self) -> None:
         with self.process.engine.lock:

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import ctypes.util
+import importlib
 import os
 import stat
 import sys
@@ -15,26 +17,60 @@ from typing import NamedTuple
 
 from collectives import procfs
 from collectives.errors import CollectiveTimeout, PeerError, name_ranks
-from collectives.source import user_line
+from collectives.source import user_line, warn
 from collectives.workers import WorkerPool
 
-# family: (its name in messages, then the variables for rank, size, local rank and local size)
+
+class Family(NamedTuple):
+    """A kind of launcher, and the variables in which it gives a process its place in the job."""
+
+    title: str
+    rank: str
+    size: str = ""  # without it, only MPI knows
+    local_rank: str = ""
+    local_size: str = ""
+    sign: str = ""  # a variable that must be set too, where `rank`'s is shared with other families
+
+
+HYDRA = "MPICH's or Intel MPI's mpiexec (Hydra)"
+# In the order in which they are tried: a launcher often sets the variables of those after it.
 FAMILIES = {
-    "openmpi": (
+    "openmpi": Family(
         "Open MPI's mpirun",
         *("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
         *("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ),
-    "hydra": (
-        "MPICH's or Intel MPI's mpiexec (Hydra)",
-        *("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    "hydra": Family(
+        HYDRA, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"
     ),
-    "slurm": ("Slurm's srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
+    "hydra with a port": Family(
+        HYDRA, "PMI_ID", "", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_PORT"
+    ),
+    "pals": Family(
+        "Cray's PALS",
+        "PALS_RANKID",
+        "PMI_SIZE",
+        "PALS_LOCAL_RANKID",
+        "PMI_LOCAL_SIZE",
+        "PALS_RANKID",
+    ),
+    "slurm": Family(
+        "Slurm's srun",
+        "SLURM_PROCID",
+        "SLURM_STEP_NUM_TASKS",
+        "SLURM_LOCALID",
+        "",
+        "SLURM_STEP_NUM_TASKS",
+    ),
+    "pmi": Family("a PMI launcher", "PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"),
+    "pmix": Family("a PMIx launcher", "PMIX_RANK"),
 }
 DAEMONS = ("hydra_pmi_proxy", "prted", "prterun", "orted", "orterun", "mpirun", "slurmstepd")
 
 # A rank's children inherit the launcher's variables. This one tells them whose those are.
 OWNER = "_PARALLEL_DEVICE_RANK_PID"
+
+_warned = False
 
 
 class Launcher(NamedTuple):
@@ -42,9 +78,18 @@ class Launcher(NamedTuple):
 
     family: str
     rank: int
-    size: int
-    local_rank: int
-    local_size: int
+    size: int | None  # each is None where the launcher doesn't say
+    local_rank: int | None
+    local_size: int | None
+
+    @property
+    def may_have_peers(self) -> bool:
+        return self.size is None or self.size > 1
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None
 
 
 def _is_rank() -> bool:
@@ -61,16 +106,27 @@ def _is_rank() -> bool:
 
 def detect() -> Launcher | None:
     """The launcher of this process; None without one, and in a rank's child processes."""
-    for family, (_, *variables) in FAMILIES.items():
-        rank, size, local_rank, local_size = (os.environ.get(name, "") for name in variables)
-        if not (rank.isdecimal() and size.isdecimal()):
-            continue
-        if family == "hydra" and not local_rank and "SLURM_STEP_NUM_TASKS" in os.environ:
-            continue  # srun sets PMI's variables too
-        if not _is_rank():
-            return None
-        return Launcher(family, int(rank), int(size), int(local_rank or 0), int(local_size or 1))
+    for name, family in FAMILIES.items():
+        rank = _number(family.rank)
+        if rank is not None and (not family.sign or family.sign in os.environ):
+            size, local_size = _number(family.size), _number(family.local_size)
+            launcher = Launcher(name, rank, size, _number(family.local_rank), local_size)
+            return launcher if _is_rank() else None
     return None
+
+
+def warn_of_torchrun() -> None:
+    """It starts processes that MPI knows nothing of, each of which would quietly run alone."""
+    global _warned
+    size = _number("WORLD_SIZE") or 1
+    if size > 1 and _number("RANK") is not None and _is_rank() and not _warned:
+        _warned = True
+        claim_rank()
+        warn(
+            f"This process is one of {size} started by torchrun, or the like, which is no "
+            "MPI launcher: each runs alone, with a world of size 1. To make them one job, start it "
+            f"with `parallel-device run -n {size} script.py`."
+        )
 
 
 def world_rank() -> int:
@@ -106,9 +162,14 @@ def load_mpi() -> ModuleType:
     previous = mpi4py.rc.initialize
     mpi4py.rc.initialize = False
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "suspicious MPI execution environment")
-            from mpi4py import MPI
+        try:
+            return _import_mpi()
+        except RuntimeError:
+            # Debian's MPICH has a name for which mpi4py doesn't look.
+            if "MPI4PY_LIBMPI" in os.environ or not (library := ctypes.util.find_library("mpich")):
+                raise
+            os.environ["MPI4PY_LIBMPI"] = library
+            return _import_mpi()
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(
             "Running on several processes needs an MPI library, and mpi4py found none. Install "
@@ -117,17 +178,31 @@ def load_mpi() -> ModuleType:
         ) from None
     finally:
         mpi4py.rc.initialize = previous
-    return MPI
+
+
+def _import_mpi() -> ModuleType:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "suspicious MPI execution environment")
+        return importlib.import_module("mpi4py.MPI")
+
+
+def require_same_job(launcher: Launcher, mpi: ModuleType) -> None:
+    """Raise if MPI, now running, has made another job of the processes than the launcher did."""
+    world = mpi.COMM_WORLD
+    if launcher.size not in (None, world.size) or launcher.rank >= world.size:
+        raise wrong_launcher(launcher, mpi)
 
 
 def wrong_launcher(launcher: Launcher, mpi: ModuleType) -> RuntimeError:
     vendor, version = mpi.get_vendor()
-    remedy = f"`parallel-device run -n {launcher.size} script.py`, which picks the right launcher"
+    remedy = (
+        f"`parallel-device run -n {launcher.size or 'N'} script.py`, which picks the right launcher"
+    )
     if launcher.family == "slurm":
         remedy = f"the `srun --mpi=...` that suits {vendor}, or {remedy}"
     return RuntimeError(
-        f"This job was started by {FAMILIES[launcher.family][0]}, but mpi4py uses the library "
-        f"{vendor} {'.'.join(map(str, version))}, so each of the {launcher.size} processes would "
+        f"This job was started by {FAMILIES[launcher.family].title}, but mpi4py uses the library "
+        f"{vendor} {'.'.join(map(str, version))}, so each of its processes would "
         f"think it is alone. Start it with {remedy}, or with {vendor}'s own mpiexec."
     )
 
@@ -154,11 +229,13 @@ def _watch_start(
     waiting = f"rank {launcher.rank} waits at {where} for every rank to start MPI"
     while not started.wait(0.5):
         alive = _local_ranks_alive() if launcher.family == "hydra" else None
-        short = alive is not None and len(alive) < launcher.local_size
+        short = alive is not None and len(alive) < (launcher.local_size or 0)
         suspicions = suspicions + 1 if short else 0
         if alive and suspicions > (2 if launcher.rank == min(alive) else 4):
-            known = launcher.local_size == launcher.size
-            who = name_ranks(set(range(launcher.size)) - alive) if known else "a rank on this host"
+            gone = set(range(launcher.size or 0)) - alive
+            who = (
+                name_ranks(gone) if launcher.local_size == launcher.size else "a rank on this host"
+            )
             give_up(PeerError(f"{waiting}, but {who} exited without doing so."))
         if time.monotonic() - began > timeout:
             give_up(CollectiveTimeout(f"{waiting}, and some haven't after {timeout:g} s."))
@@ -170,12 +247,13 @@ def start_mpi(
     """The MPI module, with MPI running, and whether it was started here."""
     mpi = load_mpi()
     ours = not mpi.Is_initialized()
-    if launcher.family != "slurm":
-        # Checked before MPI_Init, where a wrong pairing may abort without a word of why.
-        open_mpi = mpi.get_vendor()[0] == "Open MPI"
-        speaks_pmix = open_mpi or "--with-pmix" in mpi.Get_library_version()
-        if open_mpi if launcher.family == "hydra" else not speaks_pmix:
+    # Checked before MPI_Init, where a wrong pairing may abort without a word of why.
+    open_mpi = mpi.get_vendor()[0] == "Open MPI"
+    if launcher.family == "openmpi":
+        if not (open_mpi or "--with-pmix" in mpi.Get_library_version()):
             raise wrong_launcher(launcher, mpi)
+    elif open_mpi and launcher.family != "slurm" and "PMIX_RANK" not in os.environ:
+        raise wrong_launcher(launcher, mpi)
     if ours:
         started = threading.Event()
         arguments = (launcher, started, max(timeout, 60), user_line(), give_up)
@@ -192,6 +270,5 @@ def start_mpi(
             comm.Set_errhandler(mpi.ERRORS_RETURN)
     if mpi.Is_finalized():
         raise RuntimeError("MPI has been finalised. Call MPI.Finalize() last, or not at all.")
-    if mpi.COMM_WORLD.size != launcher.size:
-        raise wrong_launcher(launcher, mpi)
+    require_same_job(launcher, mpi)
     return mpi, ours

@@ -10,12 +10,13 @@ from types import TracebackType
 from typing import NamedTuple, NoReturn
 
 from collectives import profile
-from collectives.errors import CollectiveError, distance_from_cause
+from collectives.errors import CollectiveError, distance_from_cause, name_ranks
 from collectives.progress.control import LEFT_EARLY, Timeline
 from collectives.progress.group import Process
+from collectives.progress.watchdog import WARN_AFTER
 from collectives.runtime import launchers
 from collectives.runtime.bootstrap import MpiBootstrap
-from collectives.source import is_ours, summarise
+from collectives.source import is_ours, summarise, warn_without_raising
 
 
 class Job(NamedTuple):
@@ -24,6 +25,8 @@ class Job(NamedTuple):
     process: Process
     bootstrap: MpiBootstrap | None
 
+
+STUCK_GRACE = 3.0  # seconds that an exit waits for a rank that has already missed a deadline
 
 owns_mpi = False  # MPI was started by us, so it is ours to finalise
 forked = False
@@ -40,7 +43,7 @@ def install_hooks() -> None:
     atexit.register(_at_exit)
     os.register_at_fork(after_in_child=_disown)
     found = launchers.detect()
-    if found and found.size > 1:
+    if found and found.may_have_peers:
         launchers.claim_rank()
         _previous_hook, sys.excepthook = sys.excepthook, _excepthook
 
@@ -91,11 +94,7 @@ def _leave(how: str, status: int) -> None:
         widest.announce(Timeline(profile.export()), [0])
     for job in jobs:
         job.process.leave(how, LEFT_EARLY._replace(exit_status=status))
-    idle_since = time.monotonic()
-    while not all(job.bootstrap.finished() for job in jobs if job.bootstrap):
-        if sum(engine.poll() for engine in engines):
-            idle_since = time.monotonic()
-        time.sleep(min((time.monotonic() - idle_since) / 16, 0.01))
+    _wait_for_the_others([job.bootstrap for job in jobs if job.bootstrap], status)
     for job in jobs:
         job.process.close_groups()
         if job.bootstrap:
@@ -103,6 +102,37 @@ def _leave(how: str, status: int) -> None:
     if widest is None or widest.world_rank == 0:
         profile.write(widest.timelines if widest else [])
     profile.stop()
+
+
+def _wait_for_the_others(bootstraps: list[MpiBootstrap], status: int) -> None:
+    """A rank may go on alone for as long as it likes, unless it has already missed a deadline."""
+    began = idle_since = time.monotonic()
+    warned = False
+    while unfinished := [each for each in bootstraps if not each.finished()]:
+        if sum(each.process.engine.poll() for each in bootstraps):
+            idle_since = time.monotonic()
+        waited = time.monotonic() - began
+        for each in unfinished:
+            stuck = each.process.has_stuck_peer
+            if (
+                waited < STUCK_GRACE
+                if stuck
+                else warned or waited < min(WARN_AFTER, each.timeout / 2)
+            ):
+                continue
+            rank, others = each.process.engine.world_rank, each.still_running()
+            who = name_ranks(others) if others else "a rank that isn't reading its messages"
+            if stuck:
+                text = f"rank {rank} has ended after a timeout, and {who} still hasn't"
+                sys.stderr.write(f"{text}; ending the job.\n")
+                _abort(status or 1)
+            warned = True
+            if others[:rank] == list(range(rank)):  # only the lowest rank that waits says so
+                warn_without_raising(
+                    f"rank {rank} has ended, and has waited {waited:.3g} s for {who} to end too. "
+                    "It goes on waiting, with no deadline."
+                )
+        time.sleep(min((time.monotonic() - idle_since) / 16, 0.01))
 
 
 def _at_exit() -> None:
@@ -144,7 +174,11 @@ def _job_size() -> int:
     if forked:
         return 1
     found, mpi = launchers.detect(), launchers.running_mpi()
-    return found.size if found else mpi.COMM_WORLD.size if mpi and _jobs else 1
+    if found and found.size:
+        return found.size
+    if mpi and (found or _jobs):
+        return mpi.COMM_WORLD.size
+    return max(found.rank + 1, 2) if found else 1  # at least, as far as is known
 
 
 def _flush() -> None:

@@ -59,13 +59,28 @@ def world() -> Communicator:
             profile.start(launchers.world_rank())
             launcher = launchers.detect()
             mpi: ModuleType | None
-            if launcher and launcher.size > 1:
+            if launcher and launcher.may_have_peers:
                 mpi, started = launchers.start_mpi(launcher, settings.timeout(), shutdown.give_up)
                 shutdown.owns_mpi |= started
             else:  # mpi4py may know of a launcher that we don't
                 mpi = None if shutdown.forked else launchers.running_mpi()
-            _world = _across(mpi, mpi.COMM_WORLD) if mpi and mpi.COMM_WORLD.size > 1 else _alone()
+            if mpi and mpi.COMM_WORLD.size > 1:
+                _world = _across(mpi, mpi.COMM_WORLD)
+            else:
+                launchers.warn_of_torchrun()
+                _world = _alone()
         return _world
+
+
+def local_rank(comm: Communicator) -> int | None:
+    """This process's number on its host: the launcher's if it says, else MPI's; None if it is in
+    no job. `comm` is any of its communicators."""
+    launcher, bootstrap = launchers.detect(), comm._executor.bootstrap
+    if launcher and launcher.local_rank is not None:
+        return launcher.local_rank
+    if isinstance(bootstrap, MpiBootstrap):
+        return bootstrap.local_rank
+    return 0 if launcher else None
 
 
 def from_mpi(mpi_comm: "MPI.Intracomm") -> Communicator:
@@ -79,6 +94,6 @@ def from_mpi(mpi_comm: "MPI.Intracomm") -> Communicator:
         )
     settings.validate()
     profile.start(launchers.world_rank())
-    if (launcher := launchers.detect()) and launcher.size != mpi.COMM_WORLD.size:
-        raise launchers.wrong_launcher(launcher, mpi)
+    if launcher := launchers.detect():
+        launchers.require_same_job(launcher, mpi)
     return _across(mpi, mpi_comm) if mpi_comm.size > 1 else _alone()

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import collectives
-from collectives.backend import CPU, Device, dtypes, gpu_count, launchers, open_gpu
+from collectives.backend import CPU, Device, dtypes, gpu_count, launchers, local_rank, open_gpu
 from launch import mpiexec
 from launch.bench import report
 from launch.bench.cases import SHAPES, Case, raw_mpi, raw_nccl
@@ -195,7 +195,8 @@ def _measure(options: argparse.Namespace, case: Case, peer: Peer | None) -> repo
 def _bench(options: argparse.Namespace, comm: collectives.Communicator) -> int:
     found, device, gpu = launchers.detect(), CPU, None
     if options.device == "cuda":
-        device = open_gpu((found.local_rank if found else comm.rank) % gpu_count())
+        own = local_rank(comm)
+        device = open_gpu((comm.rank if own is None else own) % gpu_count())
         gpu = device.xp.cuda.runtime.getDeviceProperties(device.index)["name"].decode()
     peer_name = options.compare and ("NCCL" if device.gpu else "MPI")
     work = [
@@ -232,9 +233,9 @@ def _bench(options: argparse.Namespace, comm: collectives.Communicator) -> int:
 
 def main(arguments: Sequence[str]) -> int:
     options, found = _parse(arguments), launchers.detect()
-    ranks = found.size if found else options.ranks or 2
-    _refuse_early(options, found.local_size if found else ranks)
-    if found and found.size > 1:
+    ranks = (found.size or collectives.world().size) if found else options.ranks or 2
+    _refuse_early(options, (found.local_size or 1) if found else ranks)
+    if found and ranks > 1:
         if options.threads or options.ranks not in (None, ranks):
             raise UsageError(f"The launcher has started {ranks} ranks. Leave out -n and --threads.")
         return _bench(options, collectives.world())

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,7 @@ from launch import mpiexec, rank
 from launch.check.verdict import Comparison, Log, contrast, line_of, read_logs
 from launch.cli import UsageError
 from launch.run import job_command, job_parser, split_arguments
+from launch.supervisor import Supervisor
 
 
 class Run(NamedTuple):
@@ -31,15 +33,16 @@ def _observe(processes: int, components: int, flags: Sequence[str], program: lis
         own = [*mpiexec.python("launch.check.observer"), folder, rank.encode(program)]
         command, environment = job_command(processes, flags, own)
         environment["PARALLEL_DEVICE_COMPONENTS"] = str(components)
-        done = subprocess.run(
-            command,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-        )
+        with tempfile.TemporaryFile("w+", errors="replace") as errors:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": errors}
+            with Supervisor(command, environment, Path(folder), processes, **streams) as job:
+                while not job.has_ended():
+                    time.sleep(0.02)
+                    job.step()
+            errors.seek(0)
+            said = errors.read()
         causes = [path.read_text() for path in sorted(Path(folder).glob("*.error"))]
-        return Run(read_logs(Path(folder)), done.returncode, done.stderr, "".join(causes[:1]))
+        return Run(read_logs(Path(folder)), job.status(), said, "".join(causes[:1]))
 
 
 def _failed(run: Run, where: str) -> int:

@@ -122,7 +122,7 @@ def main(folder: str, program: str) -> None:
     log = open(os.path.join(folder, f"{rank}.jsonl"), "w", buffering=1)
     LAYERS.set((Observer(log),))
     try:
-        run_program("", program)
+        run_program(folder, program)
     except Exception as error:
         Path(folder, f"{distance_from_cause(error)}-{rank}.error").write_text(summarise(error))
         raise
