@@ -1,9 +1,10 @@
 """Reaching files through fsspec, and failing on all processes when one fails."""
 
 import builtins
+import contextlib
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ T = TypeVar("T")
 Url = str | bytes | os.PathLike[str]
 
 BLOCK_BYTES = 1 << 20
+MOST_HELD = 256  # open files; a process's number is limited
 NOT_SHARED = "The processes must share a file system: use a network folder or an object store."
 
 
@@ -33,7 +35,7 @@ class Location:
             raise ValueError("The path is empty. Give a folder or file name.")
         scheme, separator, rest = text.partition("://")
         if not separator:  # a plain path may hold `::` and other marks that fsspec would read
-            self.fs, self.path = LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+            self.fs, self.path = LocalFileSystem(), os.path.expanduser(text)
         else:
             try:
                 self.fs, self.path = fsspec.core.url_to_fs(f"{scheme.lower()}://{rest}")
@@ -45,7 +47,10 @@ class Location:
                     f"{scheme}://, such as s3fs for s3://, gcsfs for gs:// or adlfs for az://."
                 ) from None
         self.local = isinstance(self.fs, LocalFileSystem)
+        if self.local:  # as the OS does: `..` after a link leaves the link's target
+            self.path = os.path.realpath(self.path)
         self.path = self.path.rstrip("/") or "/"
+        self.held: dict[str, IO[bytes]] = {}  # see `holding`
         self.fs.invalidate_cache()  # other processes write here too
 
     def inside(self, name: str) -> str:
@@ -60,6 +65,18 @@ class Location:
         options = {"cache_type": "blockcache", "cache_options": {"maxblocks": 2}}
         return self.fs.open(path, "rb", block_size=4 * BLOCK_BYTES, **options)
 
+    @contextlib.contextmanager
+    def holding(self, names: list[str]) -> Iterator[None]:
+        """Open these local files at once, so that they stay readable if a save removes them."""
+        try:
+            for name in names[:MOST_HELD] if self.local else ():
+                with contextlib.suppress(OSError):  # it is reported when it is read
+                    self.held[name] = self.reader(self.inside(name))
+            yield
+        finally:
+            while self.held:
+                self.held.popitem()[1].close()
+
     def write(self, name: str, fill: Callable[[IO[bytes]], T]) -> T:
         """Make a new file, and return once it is on the disk."""
         with (
@@ -73,6 +90,11 @@ class Location:
                 os.fsync(file.fileno())
         return result
 
+    def make_folder(self) -> None:
+        """An object store has no folders, and there `makedirs` would create a mistyped bucket."""
+        if not self.fs.async_impl:
+            self.fs.makedirs(self.path, exist_ok=True)
+
     def flush_folder(self) -> None:
         if self.local:
             descriptor = os.open(self.path, os.O_RDONLY)
@@ -84,8 +106,13 @@ class Location:
     def replace(self, source: str, target: str) -> None:
         if self.local:
             os.replace(self.inside(source), self.inside(target))
-        else:  # an object store has no rename, but makes a copy appear whole
+            return
+        try:  # an object store has no rename, but makes a copy appear whole
             self.fs.cp_file(self.inside(source), self.inside(target))
+        except NotImplementedError:  # sftp, smb and ftp rename, and don't copy
+            self.fs.mv(self.inside(source), self.inside(target))
+        else:
+            self.fs.rm_file(self.inside(source))
 
     def names(self) -> dict[str, int]:
         """The files in the folder, with their sizes."""
@@ -119,10 +146,14 @@ def fill(
 
 
 def together(
-    device: BaseParallelDevice, name: str, step: Callable[[], T], note: str = ""
+    device: BaseParallelDevice,
+    name: str,
+    step: Callable[[], T],
+    note: str = "",
+    own_files: bool = False,
 ) -> list[T]:
     """Run a step in every process, and return what each gave. If it raises in one, it raises in
-    all: the same built-in class, with the rank."""
+    all: the same built-in class, with the rank. With `own_files`, each reads other files."""
     failure = None
     try:
         report: list[object] = [step(), None]
@@ -138,7 +169,7 @@ def together(
     if not failed:
         return [value for value, _ in reports]
     process, (kind, text) = next(iter(failed.items()))
-    if kind == "FileNotFoundError" and len(failed) < len(reports) and name != "device.load's data":
+    if kind == "FileNotFoundError" and len(failed) < len(reports) and not own_files:
         raise FileNotFoundError(f"{text} That is so on {name_ranks(failed)} only. {NOT_SHARED}")
     if failure is not None:
         raise failure

@@ -52,11 +52,16 @@ def _write_array(member: IO[bytes], array: np.ndarray) -> None:
     width = 2 if version == 1 else 4
     text += b" " * (-(len(text) + 9 + width) % 64) + b"\n"
     member.write(npy.MAGIC + bytes([version, 0]) + len(text).to_bytes(width, "little") + text)
-    ordered = array.T if header["fortran_order"] else array
-    flat = ordered.reshape(-1) if ordered.flags.c_contiguous else ordered.flat
+    for block in blocks(array.T if header["fortran_order"] else array):
+        member.write(block)
+
+
+def blocks(array: np.ndarray) -> Iterator[memoryview]:
+    """An array's bytes in C order. Of a strided one, only a block at a time is copied."""
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     step = max(BLOCK_BYTES // max(array.itemsize, 1), 1)
     for start in range(0, array.size if array.itemsize else 0, step):
-        member.write(dtypes.as_bytes(flat[start : start + step]).data)
+        yield dtypes.as_bytes(flat[start : start + step]).data
 
 
 def write(file: IO[bytes], arrays: Iterable[tuple[str, Part]]) -> Json:
@@ -105,9 +110,10 @@ def _read_member(file: IO[bytes], name: str, entry: Json) -> np.ndarray:
 def read(folder: Location, name: str, entry: Json) -> Iterator[tuple[str, np.ndarray]]:
     """Each member in turn. The file is known to be whole only once this has ended."""
     try:
-        if (size := folder.fs.size(folder.inside(name))) != entry["size"]:
-            raise ValueError(f"it has {size} bytes, and should have {entry['size']}")
-        with folder.reader(folder.inside(name)) as file:
+        with folder.held.pop(name, None) or folder.reader(folder.inside(name)) as file:
+            if (size := file.seek(0, io.SEEK_END)) != entry["size"]:
+                raise ValueError(f"it has {size} bytes, and should have {entry['size']}")
+            file.seek(0)
             framing, position = _Checksum(file), 0
             for key, member in sorted(entry["members"].items(), key=lambda item: item[1]["offset"]):
                 if not position <= member["offset"] <= size - member["size"]:

@@ -1,6 +1,7 @@
 """`device.load`."""
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +17,8 @@ from parallel_device.core.types import Json, Part, PyTree
 from parallel_device.spmd.generators import Generator
 from parallel_device.storage import datafile, manifest, values
 from parallel_device.storage.access import NOT_SHARED, Location, Url, together
+
+MOST_ATTEMPTS = 100
 
 
 class Refused(ValueError):
@@ -142,24 +145,49 @@ def _restore(device: BaseParallelDevice, folder: Location, saved: Json, axis: in
         raise manifest.damaged(folder, error) from None
 
 
+def _restore_checked(
+    device: BaseParallelDevice, folder: Location, saved: Json, axis: int | None
+) -> PyTree:
+    entries = saved["devices"]
+    own = [entries[rank] for rank in device.local_ids] if len(entries) == device.size else entries
+    try:
+        with folder.holding([entry["name"] for entry in (saved["shared"], *own) if entry["name"]]):
+            return _restore(device, folder, saved, axis)
+    except Refused as refusal:
+        raise ValueError(str(refusal)) from None
+    except (KeyError, TypeError, AttributeError, IndexError, RecursionError) as error:
+        raise manifest.damaged(folder, error) from None
+
+
 def load(device: BaseParallelDevice, url: Url, reshard_axis: int | None) -> PyTree:
-    made: list[Any] = []
+    """A save may replace the checkpoint meanwhile, and remove its files. So a failure counts only
+    if the manifest is still the same; otherwise the load starts again."""
+    found: list[Any] = []  # the folder, its manifest and the axis
+    trees: list[PyTree] = []
 
     def find() -> str:
         axis = None if reshard_axis is None else integer(reshard_axis, "reshard_axis")
         folder = Location(url)
-        made[:] = [folder, manifest.read(folder), axis]
-        return made[1]["sha256"]
+        found[:] = [folder, manifest.read(folder), axis]
+        return found[1]["sha256"]
 
     def restore() -> None:
-        try:
-            made.append(_restore(device, *made))
-        except Refused as refusal:
-            raise ValueError(str(refusal)) from None
-        except (KeyError, TypeError, AttributeError, IndexError, RecursionError) as error:
-            raise manifest.damaged(made[0], error) from None
+        trees[:] = [_restore_checked(device, *found)]
 
-    if len(set(together(device, "device.load", find, f"reshard_axis={reshard_axis}"))) > 1:
-        raise OSError(f"The processes see different checkpoints at {made[0].url}. {NOT_SHARED}")
-    together(device, "device.load's data", restore)
-    return made[-1]
+    look = partial(together, device, "device.load", find, f"reshard_axis={reshard_axis}")
+    versions = look()
+    for _ in range(MOST_ATTEMPTS):
+        try:
+            if len(set(versions)) > 1:
+                raise OSError(
+                    f"The processes see different checkpoints at {found[0].url}. {NOT_SHARED}"
+                )
+            together(device, "device.load's data", restore, own_files=True)
+            return trees[0]
+        except (OSError, ValueError):
+            if device.comm.failed or versions == (versions := look()):
+                raise
+    raise OSError(
+        f"The checkpoint at {found[0].url} was replaced {MOST_ATTEMPTS} times while it was being "
+        "loaded. Save less often, or to a new folder each time."
+    )

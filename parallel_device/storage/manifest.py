@@ -93,6 +93,11 @@ def read(folder: Location) -> Json:
     )
 
 
+def token_of(name: str) -> str:
+    """Which save a data file or a draft belongs to; "" for any other file."""
+    return name.split("-")[1][:16] if DATA_FILE.fullmatch(name) or DRAFT.fullmatch(name) else ""
+
+
 def require_replaceable(folder: Location) -> None:
     """Refuse to write over a manifest.json that isn't a checkpoint's, whole or damaged."""
     names = folder.names()

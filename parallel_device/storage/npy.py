@@ -1,8 +1,9 @@
 """The header of a .npy file, read without trusting it."""
 
-import ast
+import io
 import math
 from collections.abc import Callable
+from tokenize import TokenError
 from typing import NamedTuple
 
 import numpy as np
@@ -34,14 +35,25 @@ def read_header(read: Callable[[int], bytes], available: int) -> Header:
     length = int.from_bytes(read(width), "little")
     if length > min(LONGEST_HEADER, available):
         raise ValueError(f"its header claims to be {length} bytes long")
+    text = read(length)
     try:
-        fields = ast.literal_eval(read(length).decode("utf-8" if start[6] == 3 else "latin-1"))
-        shape, dtype = tuple(fields["shape"]), npy_format.descr_to_dtype(fields["descr"])
+        # Version 3 is version 2 in UTF-8, and NumPy's reader for that is not public.
+        text = text.decode().encode("ascii", "backslashreplace") if start[6] == 3 else text
+        file = io.BytesIO(len(text).to_bytes(4, "little") + text)
+        shape, fortran, dtype = npy_format.read_array_header_2_0(file, max_header_size=len(text))
         if not all(type(n) is int and n >= 0 for n in shape) or len(shape) > 64:
             raise ValueError(f"the shape is {shape}")
-        header = Header(shape, dtype, bool(fields["fortran_order"]), 8 + width + length)
-    except (SyntaxError, KeyError, TypeError, ValueError, RecursionError, MemoryError) as error:
+    except (
+        SyntaxError,
+        TokenError,
+        TypeError,
+        ValueError,
+        IndexError,
+        RecursionError,
+        MemoryError,
+    ) as error:
         raise ValueError(f"its header is malformed ({error})") from None
+    header = Header(shape, dtype, fortran, 8 + width + length)
     if dtype.hasobject:
         raise ValueError("it holds pickled Python objects, which are never loaded")
     if header.size + header.nbytes > available:

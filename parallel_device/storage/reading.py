@@ -1,18 +1,22 @@
 """`device.read`: each device reads its own part of a .npy file."""
 
+import hashlib
 import math
 import os
 from typing import IO
 
 import numpy as np
 
-from collectives.backend import axis_in, dtypes, split_bounds, with_length
+from collectives import MismatchError
+from collectives.backend import axis_in, dtypes, name_ranks, split_bounds, user_line, with_length
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.tensor import ParallelTensor, new_tensor
 from parallel_device.storage import npy
 from parallel_device.storage.access import BLOCK_BYTES, NOT_SHARED, Location, Url, fill, together
 
 WORTH_SEEKING = 4096  # a smaller gap between two of a device's ranges is read and thrown away
+
+SAMPLES, SAMPLE_BYTES = 64, 16 << 10
 
 OTHER_KINDS = {
     b"PK": "a zip archive, such as an .npz file",
@@ -21,6 +25,21 @@ OTHER_KINDS = {
     b"\x1f\x8b": "a gzip file",
     b"\x80": "a pickle",
 }
+
+
+class FilesDiffer(MismatchError, OSError):
+    """The processes have found different files under the name that they were to read."""
+
+
+def _fingerprint(source: Location, header: npy.Header) -> str:
+    """A hash of the array's bytes: all of a small one's, or stretches from all over a large one."""
+    length = min(header.nbytes, SAMPLE_BYTES)
+    count = min(-(-header.nbytes // SAMPLE_BYTES), SAMPLES)
+    starts = [header.size + (header.nbytes - length) * i // max(count - 1, 1) for i in range(count)]
+    stops, digest = [start + length for start in starts], hashlib.blake2b(digest_size=8)
+    for data in source.fs.cat_ranges([source.path] * count, starts, stops, on_error="raise"):
+        digest.update(data)
+    return digest.hexdigest()
 
 
 def _kind(start: bytes) -> str:
@@ -89,11 +108,15 @@ def read(device: BaseParallelDevice, url: Url, axis: int) -> ParallelTensor:
             for rank, local in zip(device.local_ids, device.local_devices):
                 bounds = split_bounds(header.shape[chosen], device.size, rank)
                 parts.append(local.put(_read_part(file, header, chosen, *bounds)))
-        return f"{header.dtype} {header.shape} on axis {chosen}"
+        sample = _fingerprint(source, header) if device.comm.process_count > 1 else ""
+        return f"{header.dtype} {header.shape} on axis {chosen}, with the hash {sample}"
 
-    if len(seen := set(together(device, "device.read", read_own))) > 1:
-        raise OSError(
-            f"The processes read different arrays from {os.fsdecode(url)}: {sorted(seen)}. "
-            f"{NOT_SHARED}"
+    seen = together(device, "device.read", read_own)
+    if others := [process for process, theirs in enumerate(seen) if theirs != seen[0]]:
+        raise FilesDiffer(
+            f"device.read at {user_line()}: the processes read different arrays from "
+            f"{os.fsdecode(url)}. Rank 0's is {seen[0]}, and that of {name_ranks(others[:1])} is "
+            f"{seen[others[0]]}. {NOT_SHARED} For a file of each process's own, use "
+            "device.pack([numpy.load(path)])."
         )
     return new_tensor(device, parts, True)

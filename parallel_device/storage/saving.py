@@ -1,21 +1,17 @@
-"""`par.save`.
-
-Data files get fresh names and are flushed; then the manifest is replaced in one step; and only
-then are the old data files removed. Whenever the job stops, the manifest names a whole set.
-"""
+"""`par.save`. `drafts` has the order of steps that makes it safe."""
 
 import contextlib
-import secrets
-from collections.abc import Callable
+import json
+import zlib
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectives.backend import launchers, on_gpu
+from collectives.backend import launchers, name_ranks, on_gpu, to_host, warn
 from parallel_device.core import pytree_json
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.context import CURRENT, LOCAL_VIEW
+from parallel_device.core.context import CURRENT, LAYERS, LOCAL_VIEW
 from parallel_device.core.dispatch import device_of
 from parallel_device.core.host_transfer import escape, run_deferred_checks
 from parallel_device.core.results import dtype_label
@@ -23,8 +19,18 @@ from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import WEAK, Json, Part, PyTree
 from parallel_device.spmd.default_device import DefaultDevice
 from parallel_device.spmd.generators import Generator
-from parallel_device.storage import datafile, manifest, values
+from parallel_device.storage import datafile, drafts, manifest, values
 from parallel_device.storage.access import NOT_SHARED, Location, Url, together
+from parallel_device.storage.drafts import Draft
+
+
+def _digest(value: object, entry: Json) -> str:
+    if entry["kind"] != "array":
+        return f"{zlib.crc32(json.dumps(entry).encode())}"
+    array, checksum = np.asarray(to_host(value)), 0
+    for block in datafile.blocks(array):
+        checksum = zlib.crc32(block, checksum)
+    return f"{array.shape} {checksum}"
 
 
 class Contents:
@@ -41,10 +47,15 @@ class Contents:
         self.shared: list[tuple[str, Part]] = []
         self.tensors: list[tuple[str, ParallelTensor]] = []
         self.generators: list[tuple[str, Generator]] = []
+        self.host_values: list[tuple[str, object, Json]] = []  # with their paths and entries
         notes = []
         # By path, so that processes whose dicts differ in order give the same names.
         for number, (path, (value, entry)) in enumerate(sorted(leaves.items())):
             entry.update(self._sort(value, f"a{number}", path))
+            for layer in LAYERS.get():
+                layer.saved(path, value)
+            if entry["kind"] not in ("tensor", "generator"):
+                self.host_values.append((path, value, entry))
             varying = " varying" * entry.get("varying", False)
             notes.append(f"tree{path} {entry['kind']}{varying} {entry.get('dtype', '')}".strip())
         self.note = "; ".join(notes)
@@ -101,7 +112,7 @@ def _device_of(tree: PyTree) -> BaseParallelDevice:
     generators = [value._device for value in found if type(value) is Generator]
     tensors = [value for value in found if type(value) is ParallelTensor]
     device = device_of(tensors, None if tensors else next(iter(generators), CURRENT.get()))
-    if device is None and (job := launchers.detect()) and job.size > 1:
+    if device is None and (job := launchers.detect()) and job.may_have_peers:
         raise RuntimeError(
             "par.save needs a device, so that the processes write one checkpoint together. Call it "
             "inside `with device:`, or save a tensor."
@@ -115,11 +126,18 @@ def _write_file(folder: Location, name: str, arrays: list[tuple[str, Part]]) -> 
     return {"name": name, **folder.write(name, partial(datafile.write, arrays=arrays))}
 
 
-def _write_data(
-    device: BaseParallelDevice, folder: Location, contents: Contents, token: str
-) -> tuple[Json | None, list[Json]]:
+class Written(NamedTuple):
+    """What one process reports of its part in a save."""
+
+    shared: Json | None  # the entry of the file that the first process writes for all
+    entries: list[Json]  # for each of its devices
+    sees_draft: bool
+    digests: dict[str, str]  # of its host values, by path
+
+
+def _write(device: BaseParallelDevice, folder: Location, contents: Contents, token: str) -> Written:
     if folder.local:
-        folder.fs.makedirs(folder.path, exist_ok=True)
+        folder.make_folder()
     entries = []
     for index, rank in enumerate(device.local_ids):
         arrays = [(name, tensor._parts[index]) for name, tensor in contents.tensors]
@@ -132,67 +150,72 @@ def _write_data(
     first = device.local_ids[0] == 0
     shared = _write_file(folder, f"data-{token}-shared.npz", contents.shared) if first else None
     folder.flush_folder()
-    return shared, entries
+    alone = device.comm.process_count == 1
+    sees_draft = first or drafts.name_of(token) in folder.names()
+    digests = {
+        path: _digest(x, entry) for path, x, entry in ([] if alone else contents.host_values)
+    }
+    return Written(shared, entries, sees_draft, digests)
 
 
-def _remove(folder: Location, unwanted: Callable[[str], bool]) -> None:
-    """Only files that have our names. One that stays is removed by the next save."""
-    with contextlib.suppress(OSError):
-        for name in folder.names():
-            if (manifest.DATA_FILE.fullmatch(name) or manifest.DRAFT.fullmatch(name)) and unwanted(
-                name
-            ):
-                folder.fs.rm_file(folder.inside(name))
+def _require_visible(folder: Location, entries: list[Json]) -> None:
+    sizes = folder.names()
+    for rank, entry in enumerate(entries):
+        if entry["name"] and sizes.get(entry["name"]) != entry["size"]:
+            raise OSError(f"Rank 0 can't see what rank {rank} wrote in {folder.url}. {NOT_SHARED}")
+
+
+def _warn_of_differences(folder: Location, written: list[Written]) -> None:
+    if apart := [process for process, each in enumerate(written) if not each.sees_draft]:
+        warn(
+            f"par.save: the checkpoint is in rank 0's {folder.url}, and {name_ranks(apart)} can't "
+            f"see that folder, or load from it. {NOT_SHARED}"
+        )
+    for path, digest in written[0].digests.items():
+        if others := [rank for rank, each in enumerate(written) if each.digests[path] != digest]:
+            warn(
+                f"par.save: the host value tree{path} differs on {name_ranks(others)}, and only "
+                "rank 0's is stored. To keep each process's own, save device.pack([value])."
+            )
+            return
 
 
 def save(url: Url, tree: PyTree) -> None:
     """Store a nest in the folder `url`, in place of any checkpoint there. Collective.
 
-    Wherever the job stops, the old checkpoint or the new one loads whole.
+    Wherever the job stops, and whatever else saves there meanwhile, one whole checkpoint loads.
     """
     if LOCAL_VIEW.get() is not None:
         raise RuntimeError("par.save can't be called inside device.run. Save what run returns.")
     device = _device_of(tree)
     first = device.local_ids[0] == 0
     made: list[Any] = []
+    with contextlib.ExitStack() as cleanup:
 
-    def prepare() -> str:
-        run_deferred_checks()
-        made[:] = [Location(url), Contents(tree)]
-        if first:
-            if made[0].fs.isfile(made[0].path):
-                raise FileExistsError(f"{made[0].url} is a file, and a checkpoint needs a folder.")
-            manifest.require_replaceable(made[0])
-            made[0].fs.makedirs(made[0].path, exist_ok=True)
-        return secrets.token_hex(8)
+        def begin() -> str:
+            run_deferred_checks()
+            made[:] = [folder := Location(url), Contents(tree), None]
+            if first:
+                made[2] = cleanup.enter_context(Draft(folder))
+            return made[2].token if first else ""
 
-    token = together(device, "par.save", prepare)[0]
-    folder, contents = made
+        token = together(device, "par.save", begin)[0]
+        folder, contents, draft = made
+        try:
+            reports = together(
+                device, "par.save", partial(_write, device, folder, contents, token), contents.note
+            )
+        except Exception:
+            if not device.comm.failed:  # so every process knows that there will be no commit
+                drafts.remove_data(folder, {token})
+            raise
+        written = [Written(*report) for report in reports]
+        entries = [entry for each in written for entry in each.entries]
 
-    def draft(shared: Json | None, entries: list[Json]) -> None:
-        sizes = folder.names()
-        for rank, entry in enumerate(entries):
-            if entry["name"] and sizes.get(entry["name"]) != entry["size"]:
-                raise OSError(
-                    f"Rank 0 can't see what rank {rank} wrote in {folder.url}. {NOT_SHARED}"
-                )
-        text = manifest.encode(contents.outline, shared, entries)
-        folder.write(f"manifest-{token}.tmp", lambda file: file.write(text))
+        def commit() -> None:
+            if draft:
+                _require_visible(folder, entries)
+                draft.commit(manifest.encode(contents.outline, written[0].shared, entries))
 
-    def commit() -> None:
-        folder.replace(f"manifest-{token}.tmp", manifest.NAME)
-        folder.flush_folder()
-        _remove(folder, lambda name: token not in name or name.endswith(".tmp"))
-
-    try:
-        written = together(
-            device, "par.save", partial(_write_data, device, folder, contents, token), contents.note
-        )
-        entries = [entry for _, own in written for entry in own]
-        together(device, "par.save", lambda: draft(written[0][0], entries) if first else None)
-    except Exception:
-        # After a timeout or a lost peer, only rank 0 knows that it will not commit these files.
-        if not device.comm.failed or first:
-            _remove(folder, lambda name: token in name)
-        raise
-    together(device, "par.save", lambda: commit() if first else None)
+        together(device, "par.save", commit)
+    _warn_of_differences(folder, written)
