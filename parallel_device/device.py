@@ -12,7 +12,7 @@ from collectives.backend import (
     Device,
     MultiRankCommunicator,
     gpu_count,
-    launchers,
+    local_rank,
     open_gpu,
     settings,
 )
@@ -32,13 +32,13 @@ _OUTER: ContextVar[tuple[BaseParallelDevice | None, ...]] = ContextVar(
 )
 
 
-def _default_components() -> int | list[str]:
+def _default_components(comm: collectives.Communicator) -> int | list[str]:
     if (chosen := settings.components()) is not None:
         return chosen
-    gpus, found = gpu_count(), launchers.detect()
-    if not gpus:
+    if not (gpus := gpu_count()):
         return 1
-    return [f"cuda:{found.local_rank % gpus}"] if found else [f"cuda:{i}" for i in range(gpus)]
+    own = local_rank(comm)
+    return [f"cuda:{index}" for index in (range(gpus) if own is None else [own % gpus])]
 
 
 def _local_devices(components: object) -> list[Device]:
@@ -80,7 +80,7 @@ class ParallelDevice(BaseParallelDevice):
         timeout: float | None = None,
     ) -> None:
         settings.validate()
-        local_devices = _local_devices(_default_components() if components is None else components)
+        chosen = None if components is None else _local_devices(components)
         seconds = None if timeout is None else settings.seconds(timeout)
         comm = collectives.world() if comm is None else comm
         if not isinstance(comm, collectives.Communicator):
@@ -88,6 +88,7 @@ class ParallelDevice(BaseParallelDevice):
                 f"comm must be a collectives.Communicator, not {type(comm).__name__}. For one of "
                 "mpi4py's, pass collectives.from_mpi(comm)."
             )
+        local_devices = chosen or _local_devices(_default_components(comm))
         state = generators.GlobalStream.host_state() if comm.size > 1 and not comm.rank else None
         ranks, state = MultiRankCommunicator.over(
             comm, len(local_devices), "ParallelDevice()", seconds, greeting=state

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from collectives.backend import Array
-from parallel_device.autodiff.primitives import Value
+from collectives.backend import Array, host_array, refuse_mask
+from parallel_device.autodiff.primitives import Value, accumulator
 from parallel_device.autodiff.rules.reductions import axes_of, product_of_others, unreduced
 from parallel_device.autodiff.rules.table import CONSTANT, Pullbacks, rule
 from parallel_device.autodiff.tape import Cotangents
+from parallel_device.core.arguments import tensors_in
 from parallel_device.core.context import CURRENT
 from parallel_device.core.dispatch import apply
 from parallel_device.core.gpu import module_of
 from parallel_device.core.host_transfer import check_when_read
+from parallel_device.core.numpy_ops import function_op
 from parallel_device.core.op import Op, primitive
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Axis
@@ -40,11 +42,27 @@ def _call(op: Op, *args: object) -> Any:
 
 
 def _array(x: ArrayLike) -> Value:
-    return x if hasattr(x, "ndim") else np.asarray(x)
+    refuse_mask(x)
+    return (
+        x
+        if hasattr(x, "ndim")
+        else apply(function_op(np.array), (x,))
+        if tensors_in(x)
+        else host_array(x)
+    )
 
 
-def _floating(x: Value) -> Value:
-    return x.astype(np.float64) if x.dtype.kind in "biu" else x
+def _result_dtype(x: Value) -> np.dtype:
+    return np.dtype(np.float64) if x.dtype.kind in "biu" else x.dtype
+
+
+def _floating(x: Value) -> Any:
+    """`x` in the dtype in which to sum it."""
+    return x.astype(accumulator(_result_dtype(x)), copy=False)
+
+
+def _like(result: Array, x: Value) -> Array:
+    return result.astype(_result_dtype(x), copy=False)
 
 
 @primitive(no_alias=True, simple=True)
@@ -74,20 +92,20 @@ def _exponentials(x: Array, axis: Axis) -> tuple[Array, Array, Array]:
 @primitive(no_alias=True)
 def _softmax(x: Array, axis: Axis) -> Array:
     _, powers, total = _exponentials(x, axis)
-    return powers / (total + (total == 0))
+    return _like(powers / (total + (total == 0)), x)
 
 
 @primitive(no_alias=True)
 def _log_softmax(x: Array, axis: Axis) -> Array:
     top, _, total = _exponentials(x, axis)
-    return x - top - module_of(x).log(total + (total == 0))
+    return _like(_floating(x) - top - module_of(x).log(total + (total == 0)), x)
 
 
 @primitive(no_alias=True)
 def _logsumexp(x: Array, axis: Axis, keepdims: bool) -> Array:
     top, _, total = _exponentials(x, axis)
     with np.errstate(divide="ignore"):
-        result = module_of(x).log(total) + top
+        result = _like(module_of(x).log(total) + top, x)
     return result if keepdims else result.squeeze(axis)[()]
 
 
@@ -102,12 +120,14 @@ def _softmax_rule(out: Value, x: Value, axis: Axis) -> Pullbacks:
 
 @rule(_log_softmax)
 def _log_softmax_rule(out: Value, x: Value, axis: Axis) -> Pullbacks:
-    return [(lambda g, out: g - np.exp(out) * g.sum(axis, keepdims=True), out)]
+    return [(lambda g, out: g - np.exp(_floating(out)) * g.sum(axis, keepdims=True), out)]
 
 
 @rule(_logsumexp)
 def _logsumexp_rule(out: Value, x: Value, axis: Axis, keepdims: bool) -> Pullbacks:
-    return [(lambda g, x: unreduced(g, axes_of(x, axis), keepdims) * softmax(x, axis), x)]
+    return [
+        (lambda g, x: unreduced(g, axes_of(x, axis), keepdims) * softmax(_floating(x), axis), x)
+    ]
 
 
 def softmax(x: ArrayLike, axis: Axis = -1) -> Value:
@@ -166,7 +186,7 @@ def _cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
     total = xp.exp(columns, out=columns).sum(0)
     columns /= total
     flat[picks] -= 1
-    losses = xp.log(total) - chosen
+    losses = _like(xp.log(total) - chosen, logits)
     if labels.ndim == 1:
         return losses, columns.T
     return losses.reshape(labels.shape)[()], columns.T.reshape(logits.shape)
@@ -210,10 +230,10 @@ def _segments(data: Array, ids: Array, count: int, ufunc: np.ufunc) -> Array:
             f"Segments need a count of 0 or more and an id for each row of data, but the count is "
             f"{count}, and the shapes of the data and the ids are {data.shape} and {ids.shape}."
         )
-    dtype = np.int64 if data.dtype.kind == "b" else data.dtype
-    totals = np.full((count, *data.shape[ids.ndim :]), ufunc.identity, dtype)
-    ufunc.at(totals, _checked(ids, count, "segment ids"), data)
-    return totals
+    dtype = np.dtype(np.int64) if data.dtype.kind == "b" else data.dtype
+    totals = np.full((count, *data.shape[ids.ndim :]), ufunc.identity, accumulator(dtype))
+    ufunc.at(totals, _checked(ids, count, "segment ids"), data.astype(totals.dtype, copy=False))
+    return totals.astype(dtype, copy=False)
 
 
 def _segment_prod_back(g: Value, data: Value, ids: Value, count: int) -> Value:
@@ -239,6 +259,8 @@ def segment_prod(data: ArrayLike, ids: ArrayLike, count: int) -> Value:
 
 def segment_mean(data: ArrayLike, ids: ArrayLike, count: int) -> Value:
     """As `segment_sum`, with means; 0 for an empty segment."""
-    data, ids = _floating(_array(data)), _array(ids)
+    given, ids = _array(data), _array(ids)
+    data = _floating(given)
     sizes = np.maximum(segment_sum(np.ones_like(ids, np.int64), ids, count), 1).astype(data.dtype)
-    return segment_sum(data, ids, count) / sizes[(..., *[None] * (data.ndim - ids.ndim))]
+    means = segment_sum(data, ids, count) / sizes[(..., *[None] * (data.ndim - ids.ndim))]
+    return _like(means, given)

@@ -12,7 +12,7 @@ import numpy as np
 
 from collectives import MismatchError
 from collectives.backend import Array, Device, name_ranks, on_gpu, user_line
-from parallel_device.autodiff.primitives import full, shapes_of
+from parallel_device.autodiff.primitives import accumulator, full, shapes_of
 from parallel_device.autodiff.rules.table import CONSTANT, Pullback, rule
 from parallel_device.autodiff.tape import Cotangents, Node, backward
 from parallel_device.core.base_device import BaseParallelDevice
@@ -141,7 +141,12 @@ def gradients(targets: Sequence[Target], sources: Sequence[Source], last: bool) 
         device = group[0][0]._device
         weight = 1 / device.size if replicated else 1
         seeds = [
-            (node, full(device, shapes_of(y), weight, y.dtype) if g is None else g * weight)
+            (
+                node,
+                full(device, shapes_of(y), weight, accumulator(y.dtype))
+                if g is None
+                else g * weight,
+            )
             for y, node, g in group
             if node
         ]
@@ -152,4 +157,7 @@ def gradients(targets: Sequence[Target], sources: Sequence[Source], last: bool) 
         else:
             shares = [_own(g, True) for g in shares]
         totals = [a if b is None else b if a is None else a + b for a, b in zip(totals, shares)]
-    return totals
+    return [
+        g if g is None or g.dtype == x.dtype else g.astype(x.dtype)
+        for g, (x, _) in zip(totals, sources)
+    ]

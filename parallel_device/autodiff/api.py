@@ -6,13 +6,13 @@ from typing import Self
 
 from parallel_device.autodiff.across import gradients
 from parallel_device.autodiff.forward import Forward
-from parallel_device.autodiff.primitives import shapes_of, stopped, zeros_like
+from parallel_device.autodiff.primitives import accumulator, shapes_of, stopped, zeros_like
 from parallel_device.autodiff.rules.table import GradientError
 from parallel_device.autodiff.tape import Node, Recorder
 from parallel_device.autodiff.tracker import is_real
 from parallel_device.core import pytree
 from parallel_device.core.arguments import find
-from parallel_device.core.context import LAYERS, setting
+from parallel_device.core.context import LAYERS
 from parallel_device.core.dispatch import apply
 from parallel_device.core.errors import VaryingError
 from parallel_device.core.primitives import alias, marked
@@ -53,17 +53,20 @@ class Tape:
     def __enter__(self) -> Self:
         if self._recorder in LAYERS.get():
             raise RuntimeError("This tape is already recording. Nest a new Tape() instead.")
-        LAYERS.set((*LAYERS.get(), self._recorder))
+        self._recorder.scope.open(self._recorder)
+        for tensor, _ in self._watched.values():
+            self._recorder.scope.include(tensor)
         return self
 
     def __exit__(self, *_: object) -> None:
-        LAYERS.set(tuple(layer for layer in LAYERS.get() if layer is not self._recorder))
+        self._recorder.scope.close()
 
     def watch(self, x: PyTree) -> None:
         """Follow these tensors from now on."""
         for tensor in _require_tensors(x, "watch")[0]:
             _require_real(tensor, "A watched tensor")
             node = self._recorder.node_of(tensor) or self._recorder.source(tensor)
+            self._recorder.scope.include(tensor)
             self._watched.setdefault(id(tensor), (tensor, node))
 
     def _node(self, tensor: ParallelTensor) -> Node | None:
@@ -116,7 +119,7 @@ class _Recording:
             self.sources = [(tensor, recorder.source(tensor)) for tensor in tensors]
             for position, value in zip(chosen, self.inputs.build(tensors)):
                 own[position] = value
-            with setting(LAYERS, (*LAYERS.get(), recorder)):
+            with recorder.scope.opened(recorder):
                 result = f(*own, **kwargs)
                 if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                     raise TypeError("With has_aux=True, the function must return (value, aux).")
@@ -192,7 +195,7 @@ def _direction(
     given, expected = shapes_of(tensor).values, shapes_of(like).values
     if given != expected:
         raise ValueError(f"A {what} has the shapes {given}, but its value has {expected}.")
-    return tensor.astype(like.dtype)
+    return tensor.astype(accumulator(like.dtype))
 
 
 def vjp(f: Function, *primals: PyTree) -> tuple[PyTree, Function]:
@@ -233,13 +236,13 @@ def jvp(
         for source, direction in zip(sources, directions):
             forward.follow(source, direction)
         below = LAYERS.get()
-        with setting(LAYERS, (*below, forward)):
+        with forward.scope.opened(forward):
             value = f(*inputs.build(sources))
         leaves, outputs = pytree.flatten(value)
         varying, results = not all(t.replicated for t in directions), []
         for y in map(default.tensor, leaves):
             tangent = forward.node_of(y, below)
-            tangent = zeros_like(y) if tangent is None else tangent
+            tangent = zeros_like(y) if tangent is None else tangent.astype(y.dtype, copy=False)
             results.append(apply(marked, (tangent, varying or not y.replicated)))
     return default.results(value), default.results(outputs.build(results))
 

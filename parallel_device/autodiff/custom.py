@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from parallel_device.autodiff.across import REPLICATED_TARGET
 from parallel_device.autodiff.api import stop_gradient
-from parallel_device.autodiff.primitives import full, shapes_of, spread, stopped
+from parallel_device.autodiff.primitives import accumulator, full, shapes_of, spread, stopped
 from parallel_device.autodiff.rules.collective import sum_over_devices
 from parallel_device.autodiff.rules.table import GradientError, Pullbacks, rule
 from parallel_device.autodiff.tape import Cotangents
@@ -74,17 +74,21 @@ def _custom_back(g: Cotangents, call: Custom) -> Cotangents:
     totals: Cotangents = [None] * len(call.leaves)
     for summed in sorted({flag for flag, c in zip(whole, g) if c is not None}):
         cotangents = [
-            c if c is not None and flag is summed else full(device, shapes_of(y), 0, y.dtype)
+            c
+            if c is not None and flag is summed
+            else full(device, shapes_of(y), 0, accumulator(y.dtype))
             for c, flag, y in zip(g, whole, call.ys)
         ]
         if summed:
             cotangents = sum_over_devices(cotangents)
         else:
             cotangents = [apply(marked, (c, True)) for c in cotangents]
+        cotangents = [c.astype(y.dtype, copy=False) for c, y in zip(cotangents, call.ys)]
         for i, (x, dx) in enumerate(zip(call.leaves, _call_backward(call, backward, cotangents))):
             if dx is None or type(x) is not ParallelTensor:
                 continue
-            dx = apply(spread, (on_device(device, dx), shapes_of(x)))
+            dx = on_device(device, dx)
+            dx = apply(spread, (dx.astype(accumulator(dx.dtype), copy=False), shapes_of(x)))
             dx = dx / device.size if summed and x.replicated else dx
             totals[i] = dx if totals[i] is None else totals[i] + dx
     return totals

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from parallel_device.autodiff.primitives import shapes_of, spread, zeros_like
+from parallel_device.autodiff.primitives import accumulator, full, shapes_of, spread, zeros_like
+from parallel_device.autodiff.rules.movement import CASTS
 from parallel_device.autodiff.rules.table import GradientError, Rule
 from parallel_device.autodiff.tape import Recorder, backward, fit
 from parallel_device.autodiff.tracker import Edge, Tracker
@@ -43,7 +44,7 @@ class Forward(Tracker):
             else:
                 tangents = _transposed(edges, outputs, type(out) is not ParallelTensor)
             return [
-                t if t is None else fit(t, (shapes_of(output), output.dtype))
+                t if t is None else fit(t, (shapes_of(output), accumulator(output.dtype)))
                 for t, output in zip(tangents, outputs)
             ]
 
@@ -56,6 +57,8 @@ def _mapped(
             zeros_like(on_device(like._device, x)) if t is None else t
             for x, t in zip(args[0], tangent)
         ]
+    if op.rule_key in CASTS:  # the tangent of a half-precision result stays float32
+        return [apply(spread, (tangent, shapes_of(like)))]
     return tensors_in(apply(op, (tangent, *args[1:]), kwargs))
 
 
@@ -63,7 +66,13 @@ def _transposed(
     edges: list[Edge], outputs: list[ParallelTensor], several: bool
 ) -> Sequence[ParallelTensor | None]:
     """A pullback is linear in its cotangent, and its own pullback is the pushforward."""
-    recorder, probes = Recorder(), [zeros_like(output) for output in outputs]
+    recorder, probes = (
+        Recorder(),
+        [
+            full(output._device, shapes_of(output), 0, accumulator(output.dtype))
+            for output in outputs
+        ],
+    )
     nodes, seeds = [recorder.source(probe) for probe in probes], []
     with setting(LAYERS, (*LAYERS.get(), recorder)):
         pulled = [

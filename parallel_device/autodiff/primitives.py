@@ -31,6 +31,15 @@ Axes = tuple[int, ...]
 _shape = operator.attrgetter("shape")
 
 
+def is_half(dtype: np.dtype) -> bool:
+    return dtype.itemsize == 2 and dtype.kind in "fV"
+
+
+def accumulator(dtype: np.dtype) -> np.dtype:
+    """The dtype in which we sum such values, and so that of their tangents and cotangents."""
+    return np.dtype(np.float32) if is_half(dtype) else dtype
+
+
 def shapes_of(x: ArrayLike) -> Any:
     """A tensor's shapes as a `PerDevice`; a host value's plain shape."""
     if type(x) is not ParallelTensor:

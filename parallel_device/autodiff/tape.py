@@ -9,7 +9,7 @@ from types import FunctionType
 import numpy as np
 
 from collectives.backend import Shape, on_gpu
-from parallel_device.autodiff.primitives import shapes_of, sum_to
+from parallel_device.autodiff.primitives import accumulator, shapes_of, sum_to
 from parallel_device.autodiff.rules.table import GradientError, Rule
 from parallel_device.autodiff.tracker import Edge, Tracker
 from parallel_device.core.arguments import substitute, tensors_in
@@ -18,7 +18,7 @@ from parallel_device.core.context import CURRENT, LAYERS, Stack, setting
 from parallel_device.core.dispatch import apply, parts_at
 from parallel_device.core.op import Op
 from parallel_device.core.primitives import alias
-from parallel_device.core.state import PerDevice
+from parallel_device.core.state import PerDevice, Snapshots
 from parallel_device.core.tensor import ParallelTensor, new_tensor, storage_of, version_of
 from parallel_device.core.types import Args, Kwargs, Part, PyTree, Row
 
@@ -30,15 +30,18 @@ _numbers = itertools.count()
 class Step:
     """One op on the tape. Steps point only at earlier ones, so what no result needs is freed."""
 
-    __slots__ = ("edges", "forms", "number", "op", "saved", "several")
+    __slots__ = ("edges", "forms", "number", "op", "saved", "several", "snapshots")
 
-    def __init__(self, op: Op, edges: list[Edge], out: PyTree) -> None:
+    def __init__(self, op: Op, edges: list[Edge], out: PyTree, snapshots: Snapshots) -> None:
+        self.snapshots = snapshots  # the whole tape's
         self.op, self.edges, self.number = op, edges, next(_numbers)
         self.several = type(out) is not ParallelTensor
         if self.several:
-            self.forms = [(shapes_of(output), output.dtype) for output in tensors_in(out)]
+            self.forms = [
+                (shapes_of(output), accumulator(output.dtype)) for output in tensors_in(out)
+            ]
         else:
-            self.forms = [(shapes_of(out), out.dtype)]
+            self.forms = [(shapes_of(out), accumulator(out.dtype))]
         self.saved: list[tuple[ParallelTensor, int]] = []  # each with its count of writes
 
 
@@ -48,8 +51,12 @@ Node = tuple[Step, int]  # a step's result
 class Recorder(Tracker):
     """Records each op on followed tensors as a `Step`."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._snapshots = Snapshots()
+
     def source(self, tensor: ParallelTensor) -> Node:
-        node = (Step(alias, [], tensor), 0)
+        node = (Step(alias, [], tensor, self._snapshots), 0)
         self.follow(tensor, node)
         return node
 
@@ -62,7 +69,7 @@ class Recorder(Tracker):
         edges: list[Edge],
         out: PyTree,
     ) -> list[Node]:
-        step = Step(op, edges, out)
+        step = Step(op, edges, out, self._snapshots)
         for index, (pullback, node) in enumerate(edges):
             if len(pullback) > 1:
                 edges[index] = (self._keep(step, pullback), node)
@@ -75,7 +82,11 @@ class Recorder(Tracker):
             if value._storage in self._writes and id(value) in self._views:
                 value = value.copy()  # a slice of an array that is being filled in
             storage = storage_of(value)
-            storage.saved = True
+            if storage.saved_by is not (own := self._snapshots.reference):
+                others = [each for each in storage.saved_by if each() and each is not own[0]]
+                storage.saved_by = (*others, *own) if others else own
+            if storage.lent:
+                self._snapshots.take(storage, value._parts)
             step.saved.append((value, storage.version))
             return value
         if kind is tuple or kind is list:
@@ -192,6 +203,8 @@ def backward(
     pass, each step is freed when it is done."""
     found: dict[Step, Cotangents] = {node[0]: [] for node in wanted if node}
     if seeds:
+        for snapshots in {node[0].snapshots for node, _ in seeds}:
+            snapshots.count_writes()
         walk = _Pass(seeds[0][1]._device)
         for node, seed in seeds:
             walk.add(node, seed)

@@ -20,14 +20,16 @@ from parallel_device.autodiff.rules.table import (
     COMPOSITES,
     CONSTANT,
     RULES,
+    TAKE_SEQUENCES,
     GradientError,
     Pullback,
     Rule,
+    misuse,
     unsupported,
 )
 from parallel_device.core.arguments import find, substitute, tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.context import LAYERS, Layer, Stack, setting
+from parallel_device.core.context import LAYERS, Layer, Scope, Stack, setting
 from parallel_device.core.dispatch import apply, descend
 from parallel_device.core.numpy_ops import GETITEM, SETITEM
 from parallel_device.core.op import Op
@@ -41,28 +43,41 @@ Edge = tuple[
 ]  # and the argument's node, or for a list its items' (None if unfollowed)
 
 
+NO_SLOPE = (int, str, type(None), np.dtype)  # among the results that are not tensors
+
+
 def is_real(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
 
 
-def _misuse(op: Op, error: TypeError) -> GradientError:
-    return unsupported(f"{op.bare_name} with these arguments ({str(error).partition(') ')[2]})")
-
-
 def _called(op: Op, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    """Python's own complaint about an argument that a rule doesn't take says which it is."""
     try:
         return function(*args, **kwargs)
     except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next is None:
-            raise _misuse(op, error) from None
-        raise
+        raise misuse(op.bare_name, error) from None
 
 
-def _wants_array(op: Op, first: object) -> bool:
-    rule = RULES.get(op.rule_key)
-    lists = rule is None or rule.takes_lists or op.converts
-    return not lists and bool(tensors_in(first))
+_SEQUENCES = frozenset((list, tuple))
+
+
+def _with_lists_stacked(
+    op: Op, args: Args, kwargs: Kwargs, nodes: Nodes
+) -> tuple[Args, Kwargs] | None:
+    """The call with an array for each list of followed values, as in np.std([a, b]); None if it
+    has none. Such a list is data: followed values are never shapes, axes or indices."""
+    if op.ours or op.converts:
+        return None
+
+    def is_data(value: object) -> bool:
+        return type(value) in _SEQUENCES and not nodes.keys().isdisjoint(map(id, find(value, [])))
+
+    kept = 1 if op.rule_key in TAKE_SEQUENCES else 0
+    options = {name: value for name, value in kwargs.items() if name != "out"}
+    if not any(map(is_data, (*args[kept:], *options.values()))):
+        return None
+    stack = COMPOSITES[np.array]
+    stacked = tuple(stack(arg) if is_data(arg) else arg for arg in args[kept:])
+    return args[:kept] + stacked, kwargs | {k: stack(v) for k, v in options.items() if is_data(v)}
 
 
 class Tracker(Layer):
@@ -71,6 +86,7 @@ class Tracker(Layer):
     noun = "a tape"
 
     def __init__(self) -> None:
+        self.scope = Scope()
         self._entries: dict[int, tuple[object, Any, int]] = {}  # weak reference, node, writes seen
         self._views: dict[int, tuple[object, Op, Args, Kwargs]] = {}
         self._writes: dict[Storage | None, int] = {}
@@ -95,6 +111,7 @@ class Tracker(Layer):
 
     def follow(self, tensor: ParallelTensor, node: object) -> None:
         key = id(tensor)
+        self.scope.include(tensor)
         reference = weakref.ref(tensor, partial(self._entries.pop, key))
         self._entries[key] = (reference, node, self._writes.get(tensor._storage, 0))
 
@@ -133,14 +150,17 @@ class Tracker(Layer):
                     nodes[id(item)] = node
             elif (entry := self._entries.get(id(item))) and entry[1] is not None:
                 nodes[id(item)] = entry[1]
+        if nodes and kwargs:
+            args, kwargs = op.by_position(args, kwargs)
+        if nodes and (kwargs or not _SEQUENCES.isdisjoint(map(type, args))):
+            with setting(LAYERS, (*below, self)):
+                if stacked := _with_lists_stacked(op, args, kwargs, nodes):
+                    return apply(op, *stacked, device)
         if (kwargs or len(args) > op.max_readonly_args) and (targets := op.written(args, kwargs)):
             return self._write(below, device, op, args, kwargs, nodes, targets)
-        if nodes and type(args[0] if args else None) in (list, tuple) and _wants_array(op, args[0]):
-            with setting(LAYERS, (*below, self)):  # as in np.mean([a, b])
-                return apply(op, (COMPOSITES[np.array](args[0]), *args[1:]), kwargs)
-        if nodes and op.rule_key in COMPOSITES:
+        if nodes and (composite := COMPOSITES.get(op.rule_key)):
             with setting(LAYERS, (*below, self)):
-                result = _called(op, COMPOSITES[op.rule_key], args, kwargs)
+                result = _called(op, composite, args, kwargs)
             if result is not NotImplemented:
                 return result
         if nodes and op.exports:
@@ -176,9 +196,14 @@ class Tracker(Layer):
                     f"{op.bare_name} gave a complex value, and gradients are for real ones only. "
                     "Work with the real and imaginary parts, or apply par.stop_gradient first."
                 )
-        if True not in real and not isinstance(out, float | complex):
+            if not real[-1] and (dtype.kind not in "biu" or op.reinterprets):
+                raise GradientError(
+                    f"{op.bare_name} would carry a followed value into dtype {dtype}, where a "
+                    "gradient can't follow it. Keep it floating-point, or apply par.stop_gradient."
+                )
+        if True not in real and (outputs or op.metadata or isinstance(out, NO_SLOPE)):
             return  # integers and bools have no slope
-        if rule is None:
+        if rule is None or not outputs:
             raise unsupported(op.bare_name)
         edges = self._edges(op, rule, args, kwargs, nodes, out)
         results = self.link(below, op, rule, (args, kwargs), edges, out) if edges else ()
@@ -234,9 +259,6 @@ class Tracker(Layer):
             for each in targets:
                 self._count_write(each, False)
             return result
-        if op is SETITEM and isinstance(args[2], list | tuple) and tensors_in(args[2]):
-            with setting(LAYERS, (*below, self)):
-                return apply(op, (*args[:2], COMPOSITES[np.array](args[2])))
         if rule := WRITE_RULES.get(op.rule_key):
             return self._move_into(below, op, rule, args, kwargs, nodes)
         with setting(LAYERS, (*below, self)):

@@ -1,7 +1,8 @@
 """`tensor.flat` and `tensor.flags`."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,20 +13,46 @@ if TYPE_CHECKING:
     from parallel_device.core.tensor import ParallelTensor
 
 
+def _comparison(compare: Callable[[Any, Any], object]) -> Callable[["Flat", object], object]:
+    return lambda self, other: compare(self.copy(), other.copy() if type(other) is Flat else other)
+
+
 class Flat:
     """A tensor's elements in C order, as NumPy's flatiter."""
 
     def __init__(self, tensor: "ParallelTensor") -> None:
-        self.base = tensor
+        self.base, self.index = tensor, 0
 
     def __getitem__(self, index: object) -> "ParallelTensor":
+        self.index = 0  # as NumPy's does
         return self.base.ravel()[index].copy()
 
     def __setitem__(self, index: object, value: object) -> None:
+        self.index = 0
         self.base._device.apply(SET_FLAT, (self.base, index, value))
 
-    def __iter__(self) -> Iterator["ParallelTensor"]:
-        return iter(self.base.ravel())
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> "ParallelTensor":
+        if self.index >= operator.index(self.base.size):
+            raise StopIteration
+        element = self.base[self.coords]
+        self.index += 1
+        return element
+
+    @property
+    def coords(self) -> tuple[int, ...]:
+        rest, coords = self.index, []
+        for length in self.base.shape[:0:-1]:
+            rest, position = divmod(rest, max(operator.index(length), 1))
+            coords.append(position)
+        return (rest, *coords[::-1]) if self.base.ndim else ()
+
+    __eq__: Any = _comparison(operator.eq)
+    __ne__: Any = _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
 
     def __len__(self) -> int:
         return len(self.base.ravel())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -26,6 +28,9 @@ class Layer:
     of things that are not ops.
     """
 
+    # Whether `par.function` must run its function at every call, and tell `stale_replay`.
+    audits_replays = False
+
     def handle(
         self, below: Stack, device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwargs
     ) -> Any:
@@ -38,8 +43,14 @@ class Layer:
     def read(self, tensor: ParallelTensor, how: str, value: object) -> None:
         """`value`, which is the tensor's, has left the device."""
 
+    def saved(self, path: str, value: object) -> None:
+        """A tensor or a host value is being written to a checkpoint."""
+
     def shown(self, tensor: ParallelTensor) -> None:
         """A replicated tensor has been turned into text."""
+
+    def stale_replay(self, line: str) -> None:
+        """A replay would have repeated the op at this line with a value that has since changed."""
 
     def measured(self, tensor: ParallelTensor, shapes: PerDevice[Shape]) -> None:
         """`shapes` are the tensor's, and will be an argument of later ops."""
@@ -55,6 +66,53 @@ CURRENT: ContextVar[BaseParallelDevice | None] = ContextVar("device", default=No
 # Inside `device.run`: the one component that this thread works on, as a device of its own.
 LOCAL_VIEW: ContextVar[BaseParallelDevice | None] = ContextVar("local view", default=None)
 LAYERS: ContextVar[Stack] = ContextVar("layers", default=())
+
+
+class Scope:
+    """The time during which a layer follows tensors. Each of those tensors carries it.
+
+    A new thread has no layers, so an op there would pass unseen, and its result would count as a
+    constant. The scope lets the tensor itself report that.
+    """
+
+    __slots__ = ("layer",)
+
+    def __init__(self) -> None:
+        self.layer: Layer | None = None  # None while it is closed
+
+    def open(self, layer: Layer) -> None:
+        self.layer = layer
+        OPEN_SCOPES.set((*OPEN_SCOPES.get(), self))
+        LAYERS.set((*LAYERS.get(), layer))
+
+    def close(self) -> None:
+        layer, self.layer = self.layer, None
+        LAYERS.set(tuple([each for each in LAYERS.get() if each is not layer]))
+        OPEN_SCOPES.set(tuple([each for each in OPEN_SCOPES.get() if each.layer]))
+
+    @contextmanager
+    def opened(self, layer: Layer) -> Iterator[None]:
+        try:
+            self.open(layer)
+            yield
+        finally:
+            self.close()
+
+    def include(self, tensor: ParallelTensor) -> None:
+        if not tensor._scopes:
+            tensor._scopes = (self,)
+        elif self not in tensor._scopes:
+            tensor._scopes = (*[each for each in tensor._scopes if each.layer], self)
+
+
+OPEN_SCOPES: ContextVar[tuple[Scope, ...]] = ContextVar("scopes", default=())
+
+
+def report_other_thread(tensor: ParallelTensor) -> None:
+    """Tell each layer that follows this tensor, and can't see this thread, that it is used here."""
+    for scope in tensor._scopes:
+        if (layer := scope.layer) and scope not in OPEN_SCOPES.get():
+            layer.escape(tensor, "Use on another thread")
 
 
 class setting(Generic[T]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -10,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from collectives.backend import Array, on_gpu, profile, user_line
+from collectives.backend import Array, Device, assign, on_gpu, profile, refuse_mask, user_line
 from parallel_device.core import gpu
 from parallel_device.core.arguments import find, substitute
-from parallel_device.core.context import CURRENT, LAYERS, Stack, setting
+from parallel_device.core.context import CURRENT, LAYERS, Stack, report_other_thread, setting
 from parallel_device.core.host_transfer import to_host_value
 from parallel_device.core.op import Op
 from parallel_device.core.results import pack_results
@@ -58,6 +59,8 @@ def evaluate(device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwar
         kind = type(arg)
         if kind is ParallelTensor:
             parts, storage = arg._parts, arg._storage
+            if arg._scopes:
+                report_other_thread(arg)
             if home is None:
                 home = arg._device
             if (
@@ -111,6 +114,8 @@ def evaluate_general(device: BaseParallelDevice | None, op: Op, args: Args, kwar
     for item in found:
         if type(item) is ParallelTensor:
             tensors.append(item)
+            if item._scopes:
+                report_other_thread(item)
             varying = varying or not item.replicated
         else:
             varying = varying or item.varying
@@ -129,7 +134,16 @@ def evaluate_general(device: BaseParallelDevice | None, op: Op, args: Args, kwar
         keywords = [
             parts_at(kwargs, index, hosts) if kwargs else kwargs for index in range(len(rows))
         ]
-        results = _compute(device, op, rows, keywords, _is_large(device, op, tensors, hosts))
+        try:
+            if device.count > 1 and not varying and has_callback(op, args, kwargs):
+                results = compute_once(op, device, list(zip(rows, keywords)))
+            else:
+                results = _compute(
+                    device, op, rows, keywords, _is_large(device, op, tensors, hosts)
+                )
+        except BaseException:
+            keep_replicated(targets)
+            raise
     if op.varying:
         varying = op.varying(*args)
     elif op.stateful and varying:
@@ -140,7 +154,7 @@ def evaluate_general(device: BaseParallelDevice | None, op: Op, args: Args, kwar
 
 
 def note_write(target: ParallelTensor, varying: bool) -> None:
-    """Before the write, since one that fails halfway leaves the components different."""
+    """Before the write, which may fail halfway."""
     if target._is_scalar:
         raise TypeError("This tensor is a scalar, and can't be written. Use np.array(t) for one.")
     storage = storage_of(target)
@@ -166,6 +180,7 @@ def parts_at(value: PyTree, index: int, hosts: list[Array]) -> PyTree:
     if kind is slice or kind is dict or isinstance(value, tuple) and hasattr(value, "_fields"):
         return substitute(value, partial(parts_at, index=index, hosts=hosts))
     if index == 0 and (isinstance(value, ndarray) or kind not in _ATOMS and on_gpu(value)):
+        refuse_mask(value)
         hosts.append(value)
     return value
 
@@ -184,7 +199,7 @@ def _is_large(
 def _compute(
     device: BaseParallelDevice, op: Op, rows: list[Row], keywords: list[Kwargs], large: bool
 ) -> list[PyTree]:
-    if not op.ours and any(map(_is_callback, (*rows[0], *keywords[0].values()))) or op.on_host:
+    if op.on_host or has_callback(op, rows[0], keywords[0]):
         if CURRENT.get() is not None:  # it gets plain arrays, and must make plain ones
             with setting(CURRENT, None):
                 return _compute(device, op, rows, keywords, False)
@@ -212,7 +227,47 @@ def _compute(
             )
         return result
 
-    return device.on_each(compute, large)
+    return device.on_each(compute, large) if len(rows) == device.count else [compute(0)]
+
+
+def keep_replicated(targets: Sequence[object]) -> None:
+    """After a write that an error or Ctrl-C has cut short, make replicas equal again."""
+    for target in targets:
+        if type(target) is ParallelTensor and target.replicated and not target._is_scalar:
+            for part in target._parts[1:]:
+                with contextlib.suppress(ValueError):  # it is read-only, and so was never written
+                    assign(part, target._parts[0])
+
+
+def has_callback(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether the op calls the user's code, which may have state."""
+    return op.calls_back or not op.ours and any(map(_is_callback, (*args, *kwargs.values())))
+
+
+def compute_once(op: Op, device: BaseParallelDevice, rows: Sequence[Row]) -> list[PyTree]:
+    """An op with a callback, on replicated arguments: the first component computes it, as the
+    serial program would, and the others get copies. Each row is (args, kwargs)."""
+    args, kwargs = rows[0]
+    with setting(CURRENT, None):
+        result = _compute(device, op, [args], [kwargs], large=False)[0]
+    written, results = op.written(args, kwargs), []
+    for local, row in zip(device.local_devices, rows):
+        own = dict(zip(map(id, written), op.written(*row)))
+        for source in written:
+            assign(own[id(source)], source)
+        results.append(substitute(result, partial(_copy_to, local, own)))
+    return results
+
+
+def _copy_to(local: Device, targets: dict[int, Array], value: object) -> object:
+    if id(value) in targets:
+        return targets[id(value)]
+    if type(value) is gpu.GpuScalar or isinstance(value, np.number | np.bool_):
+        scalar = local.put(gpu.unwrapped(value), copy=True)
+        return gpu.GpuScalar(scalar) if local.gpu else scalar[()]
+    if isinstance(value, ndarray) and value.dtype.kind not in "biufcV":  # no GPU can hold it
+        return value.copy()
+    return local.put(value, copy=True) if isinstance(value, ndarray) or on_gpu(value) else value
 
 
 def _is_callback(value: object) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from collectives.backend import Array, device_of_array, on_gpu, to_host
-from parallel_device.core.context import LAYERS, LOCAL_VIEW
+from parallel_device.core.context import LAYERS, LOCAL_VIEW, OPEN_SCOPES, report_other_thread
 from parallel_device.core.errors import varying_error
 from parallel_device.core.types import WEAK, Part
 
@@ -43,6 +43,7 @@ def run_deferred_checks() -> None:
 
 def escape(tensor: ParallelTensor, how: str) -> None:
     """Tell the layers that this value is going where they can't follow it."""
+    report_other_thread(tensor)
     for layer in LAYERS.get():
         layer.escape(tensor, how)
 
@@ -52,6 +53,10 @@ def to_host_value(tensor: ParallelTensor, how: str, differentiable: bool = True)
     One that isn't `differentiable`, like `bool`, has no gradient to lose."""
     if differentiable:
         escape(tensor, how)
+    else:
+        for scope in tensor._scopes:
+            if scope.layer and scope not in OPEN_SCOPES.get():
+                scope.layer.read(tensor, how, None)
     local_view, index = LOCAL_VIEW.get(), 0
     if local_view is not None and local_view.whole is tensor._device:
         index = tensor._device.local_ids.index(

@@ -67,6 +67,7 @@ _declare(
     keeps_0d=True,
     threaded_from=NEVER,
 )
+_declare(".view .getfield", reinterprets=True)
 _declare("reshape", methods_too=True, shape_arguments=slice(1, None))
 _declare("getitem", indexes=True, shape_from=ShapeFrom.INDEX)
 _declare("setitem", indexes=True, array_operands=(0, 2))
@@ -107,21 +108,18 @@ _declare("empty", function=np.zeros)
 _declare("empty_like", function=np.zeros_like)
 
 
-def _out_position(function: Callable[..., object]) -> int | None:
+def _signature_facts(function: Callable[..., object]) -> Kwargs:
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        every = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
-        return None
-    for position, parameter in enumerate(parameters):
-        if parameter.name == "out" and parameter.kind is not parameter.KEYWORD_ONLY:
-            return position
-    return None
+        return {}
+    names = tuple(p.name for p in every if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    return {"parameters": names, **({"out_position": names.index("out")} if "out" in names else {})}
 
 
 def _describe(name: str, function: Callable[..., object], **facts: object) -> Op:
     """The op, with these facts and the table's."""
-    given = {fact: value for fact, value in facts.items() if value is not None}
-    known: Kwargs = {"function": function, **_FACTS.get(name, {}), **given}
+    known: Kwargs = {"function": function, **_FACTS.get(name, {}), **facts}
     return Op(name, **known)
 
 
@@ -144,11 +142,13 @@ _known: dict[Hashable, Op] = {}
 def function_op(function: Callable[..., object]) -> Op:
     if (op := _known.get(function)) is None:
         if isinstance(function, np.ufunc):
-            op = _elementwise(function, function, out_position=function.nin)
+            # np.frompyfunc's ufuncs have only a loop for objects.
+            calls_back = len(function.types) == 1 and "O" in function.types[0]
+            op = _elementwise(function, function, out_position=function.nin, calls_back=calls_back)
             if getattr(np, op.name, None) is not function:
                 return op  # made by the user, perhaps in a loop: not kept
         else:
-            op = _describe(function.__name__, function, out_position=_out_position(function))
+            op = _describe(function.__name__, function, **_signature_facts(function))
         _known[function] = op
     return op
 
@@ -156,7 +156,13 @@ def function_op(function: Callable[..., object]) -> Op:
 def ufunc_method_op(ufunc: np.ufunc, name: str) -> Op:
     """As in `np.add.reduce`."""
     if (op := _known.get(key := (ufunc, name))) is None:
-        op = _known[key] = _describe(f".{name}", getattr(ufunc, name), rule_key=key, no_alias=True)
+        op = _known[key] = _describe(
+            f".{name}",
+            getattr(ufunc, name),
+            rule_key=key,
+            no_alias=True,
+            calls_back=function_op(ufunc).calls_back,
+        )
     return op
 
 
@@ -181,9 +187,8 @@ def method_op(name: str) -> Op:
         return getattr(_as_array(part), name)(*args, **kwargs)
 
     model, source = getattr(np.ndarray, name), f"{{0}}.{name}({{1}})"
-    out_position = _out_position(model)
     return _describe(
-        f".{name}", call, rule_key=model, method=True, source=source, out_position=out_position
+        f".{name}", call, rule_key=model, method=True, source=source, **_signature_facts(model)
     )
 
 

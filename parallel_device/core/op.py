@@ -1,5 +1,6 @@
 """An op: a function of one component's arrays, with every fact about it that anything needs."""
 
+import itertools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -44,6 +45,7 @@ class Op:
     rule_key: Hashable = None  # the function that it spells; gradient rules are found by this
     ufunc: np.ufunc | None = None  # the one that it calls, if it is a ufunc or an operator
     method: bool = False  # `function` only calls a method or an operator of its argument
+    parameters: tuple[str, ...] = ()  # the names of the positional ones, where NumPy tells them
     ours: bool = False  # written here, for NumPy and CuPy arrays alike
 
     # Its results
@@ -60,6 +62,7 @@ class Op:
     reads_shape: bool = False  # and that answer tells of their shapes
     reads_addresses: bool = False  # or of where their memory is
     indexes: bool = False  # its second argument is an index
+    reinterprets: bool = False  # it may read their bits as another dtype's
     converts: bool = False  # it makes an array of its first argument, as np.asarray does
     creates: bool = False  # it needs no array, and is cheaper to run everywhere than to copy
 
@@ -70,6 +73,7 @@ class Op:
     pure: "Op | None" = None  # of an op that works in place: the one that returns the result
     writes_file: bool = False
     stateful: bool = False  # it has effects, so a replay never drops it or computes it ahead
+    calls_back: bool = False  # it runs the user's code, though no argument is a function
     exports: bool = False  # its arguments' values go where no gradient can follow
     user_backward: bool = False  # its pullback is the user's own code
 
@@ -91,13 +95,21 @@ class Op:
 
     def __post_init__(self) -> None:
         self.rule_key = self.rule_key or self.function
-        special = self.collective or self.stateful or self.on_host or self.varying
+        special = (
+            self.collective or self.stateful or self.on_host or self.calls_back or self.varying
+        )
         if not (special or self.writes_file or self.writes is not None or self.writes_if):
             self.max_readonly_args = 64 if self.out_position is None else self.out_position
 
     @property
     def bare_name(self) -> str:
         return self.name.lstrip(".")
+
+    def by_position(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """The same call, with the keywords that continue its positional arguments among those."""
+        names, rest = self.parameters[len(args) :], dict(kwargs)
+        moved = [rest.pop(name) for name in itertools.takewhile(rest.__contains__, names)]
+        return (*args, *moved), rest
 
     def written(self, args: Args, kwargs: Kwargs) -> list[Any]:
         """The arguments that this call writes into."""

@@ -4,6 +4,7 @@ import numpy as np
 
 from collectives.backend import on_gpu
 from parallel_device.core.op import NEVER, primitive
+from parallel_device.core.results import own_copy
 from parallel_device.core.types import Part
 
 
@@ -22,4 +23,4 @@ def marked(x: Part, varying: bool) -> Part:
 @primitive(no_alias=True, keeps_0d=True)
 def copied_in(x: Part) -> Part:
     """A component's own copy of a host value. A GPU's arguments are moved before this runs."""
-    return x.copy(order="K") if hasattr(x, "flags") else x
+    return own_copy(x) if hasattr(x, "flags") else x

@@ -15,7 +15,7 @@ from parallel_device.core.types import WEAK, PyTree
 def _only_numbers(items: list[object]) -> bool:
     return all(
         type(item) in WEAK
-        or isinstance(item, np.number | np.bool_)
+        or issubclass(type(item), np.number | np.bool_)
         or (type(item) is list and _only_numbers(item))
         for item in items
     )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from collectives.backend import Array, on_gpu
+from collectives.backend import Array, device_of_array, on_gpu, refuse_mask
 from parallel_device.core.arguments import rebuild
 from parallel_device.core.context import LAYERS
 from parallel_device.core.errors import VaryingError, varying_error
@@ -51,6 +51,8 @@ def pack_results(
         return PerDevice(results, varying)
     if first is None:
         return None
+    if type(first) is ParallelTensor and not varying:  # a callback made it
+        return first
     if isinstance(first, _ARRAYS) or (device.gpus and on_gpu(first)):
         return _pack_arrays(device, op, results, varying, tensors, hosts, targets)
     if isinstance(first, (tuple, list)):
@@ -89,6 +91,7 @@ def _pack_arrays(
     targets: Sequence[object],
 ) -> ParallelTensor:
     first = parts[0]
+    refuse_mask(first)
     for target in targets:
         if type(target) is ParallelTensor and target._parts[0] is first:
             return target
@@ -120,6 +123,15 @@ def freeze(tensor: ParallelTensor) -> ParallelTensor:
     return tensor
 
 
+def own_copy(x: Array) -> Array:
+    """A copy of an array. That of a read-only broadcast takes no more memory than the original."""
+    if type(x) is not np.ndarray or x.flags.writeable or 0 not in x.strides or not x.size:
+        with device_of_array(x).scope():
+            return x.copy(order="K")
+    distinct = x[tuple(slice(None) if step else slice(1) for step in x.strides)]
+    return np.broadcast_to(distinct.copy(order="K"), x.shape)
+
+
 def link_views(
     result: ParallelTensor, tensors: Sequence[ParallelTensor], hosts: Sequence[Array]
 ) -> ParallelTensor:
@@ -129,7 +141,8 @@ def link_views(
     for index, part in enumerate(parts):
         base = owner(part)
         if hosts and any(base is owner(host) for host in hosts):
-            parts[index] = result._device.local_devices[index].put(part, copy=True)
+            local = result._device.local_devices[index]
+            parts[index] = own_copy(part) if local.holds(part) else local.put(part)
         elif result._storage is None:
             for tensor in tensors:
                 if base is owner(tensor._parts[index]):

@@ -1,6 +1,11 @@
 """What goes along with tensors: their storage's bookkeeping, and per-device Python values."""
 
+import weakref
 from typing import Generic, TypeVar
+
+import numpy as np
+
+from collectives.backend import Array, to_host
 
 T = TypeVar("T")
 
@@ -8,14 +13,34 @@ T = TypeVar("T")
 class Storage:
     """What a tensor shares with its views. It is made at the first view or write."""
 
-    __slots__ = ("frozen", "replica", "saved", "varying", "version")
+    __slots__ = ("frozen", "lent", "replica", "saved_by", "varying", "version")
 
     def __init__(self, replica: bool) -> None:
         self.varying = False  # something varying was written here
         self.replica = replica  # it was made for a replicated tensor
         self.version = 0  # counts writes
-        self.saved = False  # a tape has kept it for a gradient
+        self.lent = False  # the user's code has a writable array on it, whose writes go uncounted
+        self.saved_by: tuple[weakref.ref[Snapshots], ...] = ()  # tapes that need it unchanged
         self.frozen = False  # a 0-d GPU array that stands for a NumPy scalar
+
+
+class Snapshots:
+    """Copies of lent arrays that one tape has saved, by which it can find uncounted writes."""
+
+    def __init__(self) -> None:
+        self.reference = (weakref.ref(self),)
+        self._copies: dict[int, tuple[Storage, Array, bytes]] = {}
+
+    def take(self, storage: Storage, parts: list[Array]) -> None:
+        for part in parts:
+            if id(part) not in self._copies:
+                self._copies[id(part)] = (storage, part, np.asarray(to_host(part)).tobytes())
+
+    def count_writes(self) -> None:
+        for key, (storage, part, before) in self._copies.items():
+            if (now := np.asarray(to_host(part)).tobytes()) != before:
+                storage.version += 1
+                self._copies[key] = (storage, part, now)
 
 
 class PerDevice(Generic[T]):

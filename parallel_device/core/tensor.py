@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
@@ -13,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from parallel_device.core import display, numpy_ops
 from parallel_device.core.array_views import Flags, Flat
-from parallel_device.core.context import LAYERS
+from parallel_device.core.context import LAYERS, Scope
 from parallel_device.core.errors import VaryingError
 from parallel_device.core.host_transfer import escape, to_host_value
 from parallel_device.core.numpy_ops import GETITEM, SETITEM, function_op
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
 
     Unary = Callable[["ParallelTensor"], "ParallelTensor"]
     Binary = Callable[["ParallelTensor", object], "ParallelTensor"]
+
+
+ITERATORS = frozenset(("nditer", "nested_iters"))
 
 
 def _like_ndarrays(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,13 +96,14 @@ class ParallelTensor:
     Make one with `device.shard`, `pack` or `replicate`, or with `parallel_device.numpy`.
     """
 
-    __slots__ = ("__weakref__", "_device", "_parts", "_storage", "_varying")
+    __slots__ = ("__weakref__", "_device", "_parts", "_scopes", "_storage", "_varying")
     __module__ = "parallel_device"
 
     _parts: list[Part]  # one for each local component
     _device: BaseParallelDevice
     _varying: bool  # when it was made; its storage knows of later writes
     _storage: Storage | None
+    _scopes: tuple[Scope, ...]  # of the tapes and traces that follow it
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("Make tensors with device.shard, device.pack or parallel_device.numpy.")
@@ -161,9 +166,17 @@ class ParallelTensor:
         bases = [owner(part) for part in self._parts]
         if all(a is b for a, b in zip(bases, self._parts)) or not hasattr(bases[0], "dtype"):
             return None
+        escape(self, "Reading .base")
         base = new_tensor(self._device, bases, self._varying)
         base._storage = self._storage
         return base
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`, a scalar is also of the class that NumPy's would have."""
+        if not self._is_scalar:
+            return ParallelTensor
+        return type(self._parts[0]) if type(self._parts[0]) in WEAK else self.dtype.type
 
     @property
     def _is_scalar(self) -> bool:
@@ -294,7 +307,11 @@ class ParallelTensor:
             raise ValueError(
                 "A tensor leaves its device only as a copy. For views, use device.unpack."
             )
-        return np.asarray(value, dtype)
+        array = np.asarray(value, dtype)
+        # NumPy's iterators would write into this copy, and give no sign but the caller's own code.
+        if not copy and not ITERATORS.isdisjoint(sys._getframe(1).f_code.co_names):
+            array.flags.writeable = False
+        return array
 
     def __float__(self) -> float:
         return float(to_host_value(self, "float()"))
@@ -357,6 +374,7 @@ _allocate = object.__new__
 def new_tensor(device: BaseParallelDevice, parts: list[Part], varying: bool) -> ParallelTensor:
     tensor = _allocate(ParallelTensor)
     tensor._parts, tensor._device, tensor._varying, tensor._storage = parts, device, varying, None
+    tensor._scopes = ()
     return tensor
 
 
@@ -382,3 +400,12 @@ def owner(array: Part) -> Part:
     while (base := getattr(array, "base", None)) is not None:
         array = base
     return array
+
+
+def note_lent(tensor: ParallelTensor) -> None:
+    """Call before the user's code gets writable arrays on this tensor's memory."""
+    storage = storage_of(tensor)
+    storage.lent = True
+    for reference in storage.saved_by:
+        if snapshots := reference():
+            snapshots.take(storage, tensor._parts)

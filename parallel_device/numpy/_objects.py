@@ -51,7 +51,37 @@ class vectorize(np.vectorize):
         plain = super().__call__
         if self.pyfunc is np._NoValue:
             return plain(*args, **kwargs)  # used as a decorator with arguments
-        return call(Op("vectorize", plain, on_host=True), plain, args, kwargs)
+        return call(Op("vectorize", plain, on_host=True, calls_back=True), plain, args, kwargs)
+
+
+def _refuse_writes(operands: object, op_flags: object) -> None:
+    """An iterator would get copies of the tensors."""
+    many = isinstance(operands, list | tuple)
+    flags: list[Any] = list(op_flags) if isinstance(op_flags, list | tuple) else []
+    for index, operand in enumerate(operands if isinstance(operands, list | tuple) else [operands]):
+        own = flags[index] if many and flags and not isinstance(flags[0], str) else flags
+        if type(operand) is ParallelTensor and ("readwrite" in str(own) or "writeonly" in str(own)):
+            raise TypeError(
+                "np.nditer can't write into a tensor. Assign by index, as in `for i in "
+                "np.ndindex(x.shape): x[i] = ...`, or iterate inside device.run."
+            )
+
+
+class _IteratorType(type):
+    """Makes `nditer` stand for NumPy's class in isinstance."""
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, np.nditer)
+
+
+class nditer(metaclass=_IteratorType):
+    """As numpy.nditer. It reads tensors, and refuses to write them."""
+
+    def __new__(
+        cls, op: Any, flags: Any = None, op_flags: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        _refuse_writes(op, op_flags)
+        return np.nditer(op, flags, op_flags, *args, **kwargs)
 
 
 class _Indexer:

@@ -58,7 +58,7 @@ def to_device(device: BaseParallelDevice, result: PyTree, keep: list[object]) ->
     """The arrays in a result as replicated tensors, but for those to `keep`."""
 
     def put(value: object) -> object:
-        plain = type(value) is np.ndarray or isinstance(value, np.number | np.bool_)
+        plain = type(value) is np.ndarray or issubclass(type(value), np.number | np.bool_)
         return on_device(device, value) if plain and not any(value is k for k in keep) else value
 
     return result if isinstance(result, dict) else substitute(result, put)

@@ -89,7 +89,7 @@ class BucketedAllReduce:
         """Each component's reduced leaves, from its leaves as arrays or NumPy scalars."""
         if len(rows[0]) == 1:
             totals = self._reduce(
-                [x[...] if isinstance(x, np.generic) else x for (x,) in rows], in_place=False
+                [np.asarray(x) if isinstance(x, np.generic) else x for (x,) in rows], in_place=False
             )
             return [[total] for total in totals]
         results = [row.copy() for row in rows]

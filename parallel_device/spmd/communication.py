@@ -19,6 +19,7 @@ from collectives.backend import (
     make_call,
     name_ranks,
     on_gpu,
+    refuse_mask,
     rejected_call,
     to_host,
     user_line,
@@ -88,6 +89,7 @@ def move_rows(kind: Collective, device: BaseParallelDevice, rows: Sequence[Row])
             settings["sizes"] = tuple(settings["sizes"])
         local, name, note = CPU if label.on_host else local, label.name or kind.name, label.note
         try:
+            refuse_mask(x)
             if not local.gpu and _moves_as_bytes(kind, x):
                 other_dtype, note = x.dtype, f"{note} dtype {x.dtype}".strip()
                 x = _as_bytes(np.asarray(x), settings)

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from collectives.backend import MultiRankCommunicator, entered, first_cause, to_host
+from collectives.backend import MultiRankCommunicator, entered, first_cause
 from parallel_device.core import gpu, pytree
 from parallel_device.core.arguments import substitute, tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
@@ -15,7 +13,7 @@ from parallel_device.core.errors import VaryingError
 from parallel_device.core.host_transfer import escape
 from parallel_device.core.op import Op
 from parallel_device.core.state import PerDevice
-from parallel_device.core.tensor import ParallelTensor, storage_of
+from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Args, Kwargs, PyTree
 from parallel_device.spmd import sharding
 from parallel_device.spmd.generators import Generator
@@ -32,32 +30,23 @@ class LocalView(BaseParallelDevice, Layer):
         self.whole = self._whole = device
         self._index = index
         self._outer = LAYERS.get()
-        self._lent: list[tuple[ParallelTensor, bytes]] = []  # those that a tape relies on
 
     def __repr__(self) -> str:
         return f"<device {self.local_ids[0]}, inside device.run>"
 
     def own(self, value: object) -> object:
         """This component's part of something that belongs to the whole device."""
-        if isinstance(value, Generator):
+        if type(value) is Generator:
             return value.component(self._index)
         if type(value) is PerDevice and len(value.values) == self._whole.count > 1:
             return value.values[self._index]
         if type(value) is ParallelTensor and value._device is self._whole:
             self.escape(value, "device.run")
-            if not value.replicated and value._storage is not None and value._storage.saved:
-                self._lent.append((value, np.array(to_host(value._parts[self._index])).tobytes()))
             return sharding.lend_leaf(value, self._index, self.local_devices[0])
         return value
 
-    def count_writes(self) -> None:
-        """NumPy doesn't tell of a write into a plain array, so compare its bytes."""
-        for tensor, before in self._lent:
-            if np.array(to_host(tensor._parts[self._index])).tobytes() != before:
-                storage_of(tensor).version += 1
-
     def argument(self, value: object) -> object:
-        if type(value) is ParallelTensor or isinstance(value, Generator):
+        if type(value) is ParallelTensor or type(value) is Generator:
             return self.own(value)
         return sharding.lend_leaf(value, self._index, self.local_devices[0])
 
@@ -104,8 +93,6 @@ def run(
 
     with device.blas:
         failures = device.comm.run_per_rank(comms, work)
-    for view in views:
-        view.count_writes()
     if failures:
         index, cause = first_cause(failures)
         device.blame(cause, index)

@@ -12,10 +12,11 @@ from collectives.backend import (
     along,
     axis_in,
     device_of_array,
+    host_array,
     kinds,
-    may_overlap,
     name_ranks,
     on_gpu,
+    refuse_mask,
     split_bounds,
     user_line,
 )
@@ -27,10 +28,11 @@ from parallel_device.core.dispatch import apply, device_of
 from parallel_device.core.errors import varying_error
 from parallel_device.core.host_transfer import escape, lend, run_deferred_checks
 from parallel_device.core.op import primitive
+from parallel_device.core.overlap import any_overlap
 from parallel_device.core.primitives import copied_in
 from parallel_device.core.results import dtype_label
 from parallel_device.core.state import PerDevice
-from parallel_device.core.tensor import ParallelTensor, new_tensor
+from parallel_device.core.tensor import ParallelTensor, new_tensor, note_lent
 from parallel_device.core.types import Args, Part, PyTree, Row
 from parallel_device.spmd.communication import BROADCAST, Label, move, move_rows, on_leaves
 
@@ -43,12 +45,13 @@ def on_device(device: BaseParallelDevice, value: object) -> ParallelTensor:
     if type(value) is ParallelTensor:
         return value
     if not pytree.is_array(value) or device.gpus and isinstance(value, np.generic):
-        value = np.asarray(value)
+        value = host_array(value)
     return apply(copied_in, (value,), device=device)
 
 
 def as_array(value: Part) -> Array:
     """An array that shares the memory of a DLPack or buffer object, and keeps it alive."""
+    refuse_mask(value)
     if isinstance(value, np.ndarray) or on_gpu(value):
         return value
     if hasattr(value, "__dlpack__"):
@@ -57,7 +60,7 @@ def as_array(value: Part) -> Array:
         import cupy
 
         return cupy.from_dlpack(value)
-    return np.asarray(memoryview(value) if isinstance(value, bytes) else value)
+    return host_array(memoryview(value) if isinstance(value, bytes) else value)
 
 
 def pack_leaf(
@@ -84,12 +87,10 @@ def pack_leaf(
         arrays = [array if on_gpu(array) else array.astype(dtype) for array in arrays]
     parts = [local.put(array, copy) for array, local in zip(arrays, device.local_devices)]
     tensor = new_tensor(device, parts, True)
+    if not copy:
+        note_lent(tensor)
     # A trace keeps this tensor, so each replay must start from a copy of it.
     return apply(copied_in, (tensor,)) if copy and LAYERS.get() else tensor
-
-
-def shares_memory(a: Array, b: Array) -> bool:
-    return may_overlap(a, b) and (on_gpu(a) or bool(np.shares_memory(a, b)))
 
 
 def pack(device: BaseParallelDevice, values: PyTree, copy: bool) -> PyTree:
@@ -110,7 +111,7 @@ def pack(device: BaseParallelDevice, values: PyTree, copy: bool) -> PyTree:
         for column, path in zip(zip(*rows), structure.paths)
     ]
     parts = [] if copy else [part for tensor in tensors for part in tensor._parts]
-    if any(shares_memory(a, b) for index, a in enumerate(parts) for b in parts[:index]):
+    if any_overlap(parts):
         raise ValueError(
             "With copy=False the values must not overlap in memory, or a write to one component "
             "would change another. Leave copy at True."
@@ -123,7 +124,9 @@ def lend_leaf(leaf: Part, index: int, local: Device) -> PyTree:
     if type(leaf) is ParallelTensor:
         # A per-device view of a replicated tensor is still that tensor's memory.
         shared = leaf._storage is not None and leaf._storage.replica and not leaf._storage.varying
-        return lend(leaf._parts[index], not leaf.replicated and not shared)
+        if writable := not leaf.replicated and not shared and not leaf._is_scalar:
+            note_lent(leaf)
+        return lend(leaf._parts[index], writable or (leaf._is_scalar and not leaf.replicated))
     if isinstance(leaf, np.ndarray) or on_gpu(leaf):
         return lend(leaf, False) if local.holds(leaf) else local.put(leaf)
     return leaf

@@ -16,6 +16,7 @@ from collectives.backend import SOURCE_MAP, Device
 from parallel_device.core import gpu
 from parallel_device.core.arguments import rebuild
 from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.dispatch import compute_once, has_callback
 from parallel_device.core.op import Op
 from parallel_device.core.types import Function, Kwargs, PyTree
 from parallel_device.tracing.tracer import Step, Variable, values_in
@@ -27,7 +28,13 @@ def needed(steps: Sequence[Step], outputs: Sequence[Variable]) -> list[Step]:
     """Drop the steps whose results nothing uses. A collective stays: other ranks will make it."""
     live, kept = set(outputs), []
     for step in reversed(steps):
-        effects = step.op.collective or step.op.stateful or step.writes or step.result is None
+        effects = (
+            has_callback(step.op, step.args, step.kwargs)
+            or step.op.collective
+            or step.op.stateful
+            or step.writes
+            or step.result is None
+        )
         if effects or live.intersection(step.gives):
             live.update(step.reads)
             kept.append(step)
@@ -142,6 +149,9 @@ class Source:
     def _statement(self, step: Step, spare: Variable | None) -> str:
         op, arguments = step.op, self._arguments(step.args, step.kwargs)
         target = f"{self._pattern(step, step.result)} = " if step.gives else ""
+        if step.once:
+            op = Op(op.name, partial(compute_once, op), collective=True)
+            arguments = self._arguments((step.args, step.kwargs), {})
         if op.transparent:
             return target + arguments
         if op.prepare and self._device.may_use_fast_paths and _has_fixed_forms(step.args[0]):

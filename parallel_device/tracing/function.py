@@ -1,186 +1,275 @@
-"""`par.function`: which program serves a call."""
+"""`par.function`: which recording serves a call, or why none can."""
 
+import contextlib
 import functools
 import types
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import optree
 
-from collectives.backend import assign, on_gpu, warn
-from parallel_device.core.arguments import substitute
-from parallel_device.core.context import LAYERS, LOCAL_VIEW, setting
-from parallel_device.core.dispatch import apply
-from parallel_device.core.host_transfer import to_host_value
-from parallel_device.core.primitives import alias
+from collectives.backend import Array, warn
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.context import CURRENT, LAYERS, LOCAL_VIEW
+from parallel_device.core.overlap import any_overlap
 from parallel_device.core.tensor import ParallelTensor, version_of
-from parallel_device.core.types import WEAK, Function
+from parallel_device.core.types import Args, Function, Kwargs, PyTree
+from parallel_device.spmd.communication import plain_values
 from parallel_device.spmd.default_device import DefaultDevice
-from parallel_device.tracing.bindings import Bindings
+from parallel_device.tracing import contents
+from parallel_device.tracing.effects import Effects, write_slot
+from parallel_device.tracing.guards import Guard
+from parallel_device.tracing.host_arguments import HostArguments, is_host_array
 from parallel_device.tracing.program import Program
+from parallel_device.tracing.reach import Reach
+from parallel_device.tracing.slots import Access, Kind, NotReplayable, Slot
 from parallel_device.tracing.tracer import Tracer
 
-MOST_PROGRAMS = 32
+MOST_RECORDINGS = 32
 RETRACES_TO_WARN = 8  # in a row, with no replay between
+RETRACE_EVERY = 16  # calls, once MOST_RECORDINGS in a row have never been replayed
+MOST_AUDITS = 16  # of one recording
 
 
-def _tensor_key(tensor: ParallelTensor) -> tuple[object, ...]:
-    parts, storage = tensor._parts, tensor._storage
-    first, varying = parts[0], tensor._varying or (storage is not None and storage.varying)
-    if type(first) in WEAK:
-        return type(first), varying
-    shapes = first.shape if len(parts) == 1 else tuple([part.shape for part in parts])
-    return first.dtype, shapes, varying
+@dataclass(eq=False, slots=True)
+class Recording:
+    """One traced call: when it holds, its ops, and what it then does in Python."""
+
+    device: BaseParallelDevice
+    current: BaseParallelDevice | None  # on which its NumPy functions made their arrays
+    needs_no_conversion: bool  # of host arguments into tensors, or of results into plain arrays
+    check: Callable[[Args, Kwargs], str | tuple[list[ParallelTensor], list[object]]]
+    program: Program
+    finish: Callable[[list[ParallelTensor], list[object]], PyTree]
+    read_arrays: list[Array]  # the host arrays that it reads by name
+    audits: int = 0
 
 
-def _static_key(value: object) -> tuple[object, ...]:
-    """1, 1.0 and True are equal but trace differently; so do 0.0 and -0.0."""
-    if isinstance(value, float | complex):
-        return type(value), repr(value)
-    if isinstance(value, slice):
-        return slice, value.start, value.stop, value.step
-    return type(value), frozenset(value) if isinstance(value, set) else value
+class Call(NamedTuple):
+    """One call, with tensors in place of any host arrays."""
 
+    args: Args
+    kwargs: Kwargs
+    signature: object
+    default: DefaultDevice
+    hosts: HostArguments | None
 
-def _examine(
-    leaves: list[Any], default: DefaultDevice
-) -> tuple[list[Any], list[Any], dict[int, Any]]:
-    """The leaves' part of the signature, and their tensors. Host arrays are replaced by tensors in
-    `leaves`, and returned by position."""
-    key, tensors, hosts = [], [], {}
-    for index, leaf in enumerate(leaves):
-        if type(leaf) is not ParallelTensor:
-            if not (isinstance(leaf, (np.ndarray, np.number)) or on_gpu(leaf)):
-                key.append(_static_key(leaf))
-                continue
-            hosts[index] = leaf
-            leaf = leaves[index] = default.tensor(leaf)
-        tensors.append(leaf)
-        key.append(_tensor_key(leaf))
-    memories = [tensor._storage or id(tensor) for tensor in tensors]
-    if len(set(memories)) < len(memories):  # a write to one argument reaches another
-        key.append(tuple(map(memories.index, memories)))
-    return key, tensors, hosts
-
-
-def _copy_back(given: Any, changed: Any) -> None:
-    """Repeat, in the caller's containers, what the function did to its copies of them."""
-    if type(given) is not type(changed) or not isinstance(given, tuple | list | dict):
-        return
-    old, new = (x if isinstance(x, dict) else dict(enumerate(x)) for x in (given, changed))
-    for key in old.keys() & new.keys():
-        _copy_back(old[key], new[key])
-        if isinstance(old[key], list | dict) and type(old[key]) is type(new[key]):
-            new[key] = old[key]
-    if isinstance(given, list):
-        given[:] = new.values()
-    elif isinstance(given, dict):
-        given.clear()
-        given.update(new)
+    def aliases(self, arrays: list[Array]) -> bool:
+        """Whether one of its host arguments shares memory with one of these."""
+        own = self.hosts.arrays if self.hosts else ()
+        return any(any_overlap([x, y]) for x in own for y in arrays)
 
 
 class TracedFunction:
-    """A function that is recorded once for each signature. `print` shows its programs."""
+    """A function that is recorded, and replayed while a guard holds. `print` shows the programs."""
 
     def __init__(self, f: Function) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f, self._name = f, getattr(f, "__name__", "a function")
-        self._programs: dict[Any, Program | None] = {}  # None stays eager; the newest is last
-        self._retraces = 0
+        self._recordings: list[Recording] = []  # the one that was last used comes first
+        self._eager: set[object] = set()  # signatures
+        self._unsettled: set[object] = set()  # those whose last call changed Python's state
+        self._misses = 0  # calls since the last replay
         self._warned: set[str] = set()
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: object = None) -> Function:
         return self if instance is None else types.MethodType(self, instance)
 
     def __str__(self) -> str:
-        programs = [str(program) for program in list(self._programs.values()) if program]
+        programs = [str(recording.program) for recording in self._recordings[::-1]]
         return "\n\n".join(programs) or f"<par.function {self._name}: nothing recorded>"
 
     def _warn_once(self, topic: str, text: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            warn(f"par.function: {self._name} {text}", UserWarning)
+            warn(f"par.function: {self._name} {text}.", UserWarning)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        nest: Any = (args, kwargs) if kwargs else args
+    def _stay_eager(self, reason: object) -> None:
+        self._warn_once("eager", f"can't be replayed, and stays eager: it {reason}")
+
+    def __call__(self, *args: object, **kwargs: object) -> PyTree:
+        if self._recordings and not LAYERS.get():  # the usual case, in the fewest steps
+            last = self._recordings[0]
+            if last.needs_no_conversion and last.current is CURRENT.get():
+                found = last.check(args, kwargs)
+                if type(found) is tuple and last.program.is_current(found[0]):
+                    self._misses = 0
+                    return last.finish(last.program.replay(found[0]), found[1])
         leaves: list[Any]
-        leaves, spec = optree.tree_flatten(nest)
-        default = DefaultDevice(leaves)
-        # Each `device.run` has new seats, and a program belongs to its device.
+        leaves, structure = optree.tree_flatten((args, kwargs))  # type: ignore[arg-type]
+        default, eager = DefaultDevice(leaves), functools.partial(self._f, *args, **kwargs)
+        # Each `device.run` has new local views, and a recording belongs to its device.
         if default.device is LOCAL_VIEW.get():
-            return self._f(*args, **kwargs)
-        key, tensors, hosts = _examine(leaves, default)
-        signature = (default.device, spec, bool(kwargs), *key)
-        try:
-            program = self._programs.get(signature)
-        except TypeError as error:
-            self._warn_once("eager", f"runs eagerly: an argument can't be compared ({error}).")
-            return self._f(*args, **kwargs)
-        if program is None and signature in self._programs:
-            return self._f(*args, **kwargs)
-        if program and not (hosts or default.plain or LAYERS.get()) and program.is_current():
-            self._retraces = 0
-            return program.replay(tensors)
+            return eager()
+        signature = (default.device, structure, *map(_leaf_key, leaves))
+        hosts = None
+        if any(map(is_host_array, leaves)):
+            if signature in self._eager:
+                return eager()
+            try:
+                hosts = HostArguments((args, kwargs), default)
+            except NotReplayable as reason:
+                self._stay_eager(reason)
+                return eager()
+            args, kwargs = hosts.args, hosts.kwargs
         with default.entered():
-            if not program or not program.is_current():
-                result = self._record(signature, nest, leaves, default)
-            elif not LAYERS.get():
-                self._retraces = 0
-                result = program.replay(tensors)
-            elif program.differentiable:
-                result = program.interpret(tensors)
-            else:
-                return self._f(*args, **kwargs)
-        for index, host in hosts.items():
-            if version_of(leaves[index]):
-                assign(host, to_host_value(leaves[index], "A write into a host array"))
-        return default.results(result)
+            serve = self._choose(Call(args, kwargs, signature, default, hosts))
+            try:
+                result = serve() if serve else None
+            finally:
+                if hosts:
+                    hosts.write_back()
+        if not serve:
+            return eager()
+        return hosts.restored(result) if hosts else default.results(result)
 
-    def _record(self, signature: Any, given: Any, leaves: list[Any], default: DefaultDevice) -> Any:
-        spec, keywords = signature[1:3]
-        tracer, originals, inputs, own = Tracer(default.device), {}, [], []
-        for leaf in leaves:
-            if type(leaf) is ParallelTensor:
-                # A tensor of its own, to tell it from the same one closed over or passed twice.
-                stand_in = apply(alias, (leaf,))
-                originals[id(stand_in)] = leaf
-                inputs.append((tracer.define(stand_in, "x"), stand_in, version_of(stand_in)))
-            own.append(stand_in if type(leaf) is ParallelTensor else leaf)
-        rebuilt = spec.unflatten(own)
-        args, kwargs = rebuilt if keywords else (rebuilt, {})
-        bindings = Bindings(self._f, [leaf for leaf in own if type(leaf) is not ParallelTensor])
-        with setting(LAYERS, (*LAYERS.get(), tracer)):
-            result = self._f(*args, **kwargs)
-        after: list[Any]
-        after, shape = optree.tree_flatten(rebuilt)
-        if shape != spec or any(a is not b for a, b in zip(after, own)):
-            tracer.give_up("changes a list or dict that it is given, when called")
-            changed = substitute(rebuilt, lambda item: originals.get(id(item), item))
-            _copy_back(given, default.results(changed))
-        program = None if tracer.obstacle else Program(tracer, inputs, result, bindings)
-        self._programs.pop(signature, None)
-        self._programs[signature] = None if tracer.obstacle else program
-        if full := len(self._programs) > MOST_PROGRAMS:
-            del self._programs[next(iter(self._programs))]
-        self._retraces += 1
-        if tracer.obstacle:
-            self._warn_once(
-                "eager", f"{tracer.obstacle}, so it can't be replayed, and stays eager."
-            )
-        elif full or self._retraces >= RETRACES_TO_WARN:
+    def _choose(self, call: Call) -> Callable[[], PyTree] | None:
+        """How to serve the call: by a replay, or by recording it. None to run it eagerly."""
+        changed = ""
+        for recording in list(self._recordings):
+            if (
+                recording.device is not call.default.device
+                or recording.current is not CURRENT.get()
+            ):
+                continue
+            found = recording.check(call.args, call.kwargs)
+            if isinstance(found, str):
+                changed = changed or found
+            elif recording.program.is_current(found[0]) and not call.aliases(recording.read_arrays):
+                self._misses = 0
+                self._recordings = [recording, *(r for r in self._recordings if r is not recording)]
+                return self._reuse(recording, call, *found)
+        if call.signature in self._eager:
+            return None
+        self._misses += 1
+        if self._misses >= RETRACES_TO_WARN and not self._eager:
             self._warn_once(
                 "retrace",
-                "keeps being traced anew, for new signatures. Pass numbers that change "
-                "as arrays (np.float32(rate)), and keep the shapes the same.",
+                f"keeps being traced anew, last because {changed or 'its device'} had changed. "
+                "Keep the shapes the same, and pass a number that changes as an array of the dtype "
+                "that it meets, as in np.asarray(rate, w.dtype)",
             )
-        return substitute(result, lambda item: originals.get(id(item), item))
+        if self._misses > MOST_RECORDINGS and self._misses % RETRACE_EVERY:
+            return None
+        return self._recorder(call)
+
+    def _reuse(
+        self, recording: Recording, call: Call, tensors: list[ParallelTensor], values: list[object]
+    ) -> Callable[[], PyTree] | None:
+        layers, program = LAYERS.get(), recording.program
+        if any(layer.audits_replays for layer in layers):
+            recording.audits += 1
+            return self._recorder(call, recording) if recording.audits <= MOST_AUDITS else None
+        if layers and not program.differentiable:
+            return None
+        run = program.interpret if layers else program.replay
+        return lambda: recording.finish(run(tensors), values)
+
+    def _recorder(
+        self, call: Call, audited: Recording | None = None
+    ) -> Callable[[], PyTree] | None:
+        try:
+            slots = Reach(self._f, call.args, call.kwargs).slots
+            if call.aliases(_host_arrays(slots)):
+                raise NotReplayable(
+                    "is given a host array that it also uses by name. Pass a tensor"
+                )
+        except NotReplayable as reason:
+            self._give_up(call, reason)
+            return None
+        return functools.partial(self._record, call, slots, audited)
+
+    def _give_up(self, call: Call, reason: NotReplayable) -> None:
+        if reason.may_settle and call.signature not in self._unsettled:
+            self._unsettled.add(call.signature)
+            return
+        for signatures in (self._eager, self._unsettled):
+            if len(signatures) > 1024:  # they are only a cache, and must not grow for ever
+                signatures.clear()
+        self._eager.add(call.signature)
+        self._stay_eager(reason)
+
+    def _record(self, call: Call, slots: list[Slot], audited: Recording | None) -> PyTree:
+        """Run the function, and keep what it did if that can be replayed."""
+        tracer = Tracer(call.default.device)
+        inputs = [(s.value, version_of(s.value)) for s in slots if s.kind is Kind.TENSOR]
+        for tensor, _ in inputs:
+            tracer.define(tensor, "x")
+        with tracer.scope.opened(tracer):
+            result = self._f(*call.args, **call.kwargs)
+        tracer.check_global_streams()
+        try:
+            if call.hosts:
+                call.hosts.copy_containers_back()
+            effects = Effects(slots, result)
+            program = Program(tracer, inputs, effects.tensors)
+            if tracer.obstacle:
+                raise NotReplayable(tracer.obstacle)
+        except NotReplayable as reason:
+            self._restore_host_values(call)
+            self._give_up(call, NotReplayable(tracer.obstacle) if tracer.obstacle else reason)
+            return result
+        self._unsettled.discard(call.signature)
+        if audited is None:
+            check, direct = (
+                Guard(slots, effects.wanted).check,
+                not (call.hosts or call.default.plain),
+            )
+            recording = Recording(
+                tracer.device,
+                CURRENT.get(),
+                direct,
+                check,
+                program,
+                effects.finish,
+                _host_arrays(slots),
+            )
+            self._recordings = [recording, *self._recordings[: MOST_RECORDINGS - 1]]
+        elif line := program.first_difference(audited.program):
+            for layer in LAYERS.get():
+                layer.stale_replay(line)
+        return result
+
+    def _restore_host_values(self, call: Call) -> None:
+        """With no device, an eager call would have left plain arrays in Python's state."""
+        if call.default.plain:
+            with contextlib.suppress(NotReplayable):
+                for slot in Reach(self._f, call.args, call.kwargs).slots:
+                    if (
+                        type(slot.value) is ParallelTensor
+                        and slot.value._device is call.default.device
+                    ):
+                        _make_plain(slot)
+
+
+def _make_plain(slot: Slot) -> None:
+    """A tuple or a record can't be changed, so the slot that holds it gets a new one."""
+    while isinstance(slot.owner, Slot) and isinstance(slot.holder, tuple):
+        slot = slot.owner
+    if slot.access is not Access.ROOT and type(slot.holder) not in (tuple, types.MappingProxyType):
+        write_slot(slot.access, slot.holder, slot.key, plain_values(slot.read()))
+
+
+def _host_arrays(slots: list[Slot]) -> list[Array]:
+    watched = (slot.value for slot in slots if slot.snapshot is contents.array_contents)
+    return [value for value in watched if isinstance(value, np.ndarray)]
+
+
+def _leaf_key(leaf: Any) -> object:
+    """Coarser than a guard: it only tells apart the calls for which the function stays eager."""
+    if type(leaf) is ParallelTensor or is_host_array(leaf):
+        return leaf.dtype, leaf.ndim
+    return contents.exact(leaf) if contents.is_immutable(leaf) else type(leaf)
 
 
 def function(f: Function) -> Function:
-    """Record `f` at its first call with each signature, and replay that as straight-line code.
+    """Record `f` at its first call, and replay that as straight-line code.
 
-    A replay repeats writes, random draws and collectives, and reads closed-over tensors afresh.
-    Other Python values and side effects belong to the first call.
+    A replay gives the eager result: a change to the arguments' form, or to Python state that `f`
+    can reach, makes it record again. If no replay can, `f` stays eager, with one warning. Printing,
+    and appending to a list that `f` doesn't read, happen only when it is recorded.
     """
     if not callable(f):
         raise TypeError(f"par.function takes a function, not {type(f).__name__}.")

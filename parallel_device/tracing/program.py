@@ -2,31 +2,27 @@
 
 import traceback
 import types
-from collections.abc import Sequence
 from functools import partial
-from itertools import repeat
+from itertools import repeat, zip_longest
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from collectives.backend import REPLAYING, SOURCE_MAP, line_of
-from parallel_device.core import pytree
 from parallel_device.core.arguments import find, substitute
 from parallel_device.core.context import CURRENT
-from parallel_device.core.dispatch import apply
+from parallel_device.core.dispatch import apply, has_callback, keep_replicated
 from parallel_device.core.results import freeze, link_views
 from parallel_device.core.tensor import ParallelTensor, new_tensor, storage_of
 from parallel_device.core.types import Function, PyTree, Row
-from parallel_device.tracing.bindings import Bindings
+from parallel_device.tracing import contents
 from parallel_device.tracing.compiler import Source, needed
-from parallel_device.tracing.tracer import Tracer, Variable, state_of, values_in
+from parallel_device.tracing.tracer import Operand, Step, Tracer, Variable, state_of, values_in
 
 Stop = tuple[Function | None, Row]  # a collective op and its arguments; or None, and the results
 Run: TypeAlias = (
     "types.GeneratorType[Stop, PyTree, None]"  # one component's compiled code, under way
 )
-
-STATIC = (bool, int, float, complex, str, bytes, np.generic, np.ndarray, np.dtype, type, list)
 
 
 class Program:
@@ -35,38 +31,32 @@ class Program:
     def __init__(
         self,
         tracer: Tracer,
-        inputs: list[tuple[Variable, ParallelTensor, int]],
-        result: PyTree,
-        bindings: Bindings,
+        inputs: list[tuple[ParallelTensor, int]],
+        results: list[ParallelTensor],
     ) -> None:
-        """`inputs` has each argument's variable, its tensor, and its count of writes before."""
+        """`inputs` are the tensors that each call passes, with their counts of writes before this
+        one. `results` are those that the call leaves behind."""
         self._device = device = tracer.device
-        leaves, self._structure = pytree.flatten(result)
-        for leaf in leaves:
-            if type(leaf) is not ParallelTensor and not isinstance(leaf, STATIC):
-                tracer.obstacle = tracer.obstacle or f"returns a {type(leaf).__name__}, not a nest"
-        self._leaves = tracer.template(leaves)
-        tensors = {tracer.value_of(t): t for t in leaves if type(t) is ParallelTensor}
+        tensors = {tracer.value_of(tensor): tensor for tensor in results}
         self._steps = needed(tracer.steps, list(tensors))
         used = {value for step in self._steps for value in step.reads} | set(tensors)
         captured = {value: item for value, item in tracer.captured if value in used}
         self._captured = list(captured.values())
-        self._inputs = [value for value, _, _ in inputs] + list(captured)
+        self._inputs = [tracer.value_of(tensor) for tensor, _ in inputs] + list(captured)
         self._outputs = [value for value in tensors if value not in self._inputs]
-        bindings.keep(self._captured)
-        self._bindings = bindings
         self.differentiable = not tracer.has_custom_gradient
         # A replay holds as long as these are as they were when the recording began.
         self._states = [
             (item, tracer.states[value]) for value, item in captured.items() if not value.constant
         ]
-        everything = [tensor for _, tensor, _ in inputs] + self._captured
-        before = [version for _, _, version in inputs] + [tracer.versions[v] for v in captured]
+        everything = [tensor for tensor, _ in inputs] + self._captured
+        before = [version for _, version in inputs] + [tracer.versions[v] for v in captured]
         self._writes = [
             (position, not item.replicated)
             for position, (item, version) in enumerate(zip(everything, before))
             if type(item) is ParallelTensor and item._storage and item._storage.version != version
         ]
+        self._sharing = _sharing(everything)
         no_alias = {value for step in self._steps if step.op.no_alias for value in step.gives}
         order = {value: i for i, value in enumerate(self._inputs + self._outputs)}
         self._varying = [not tensors[value].replicated for value in self._outputs]
@@ -74,7 +64,7 @@ class Program:
         self._gpu_scalars = [
             order[v] for v in self._outputs if device.gpus and tensors[v]._is_scalar
         ]
-        self._slots = [order[leaf] if type(leaf) is Variable else -1 for leaf in self._leaves]
+        self._results = [order[tracer.value_of(tensor)] for tensor in results]
         self._threaded = any(
             sum(np.prod(shape) for value in step.reads for _, shape in value.forms[:1])
             >= step.op.threaded_from
@@ -88,7 +78,7 @@ class Program:
         compiled = {index: source.compile() for index, source in self._sources.items()}
         self._functions = [compiled[local.index] for local in device.local_devices]
         self._has_callbacks = any(
-            callable(arg) or step.op.on_host for step in self._steps for arg in step.args
+            step.op.on_host or has_callback(step.op, step.args, step.kwargs) for step in self._steps
         )
 
     def __str__(self) -> str:
@@ -98,26 +88,20 @@ class Program:
             [source.lines[0], *(f"{code}  # {at}" for code, at in rows), source.lines[-1]]
         )
 
-    def is_current(self) -> bool:
-        if not self._states:
-            return True
-        return self._bindings.hold() and all(state_of(x) == state for x, state in self._states)
+    def is_current(self, arguments: list[ParallelTensor]) -> bool:
+        """The guard has checked each argument. This checks what else the recording relied on."""
+        if self._writes and _sharing([*arguments, *self._captured]) != self._sharing:
+            return False
+        return not self._states or all(state_of(x) == state for x, state in self._states)
 
-    def _result(self, values: Sequence[object]) -> PyTree:
-        if -1 not in self._slots:
-            return self._structure.build(list(map(values.__getitem__, self._slots)))
-        return self._structure.build(
-            [
-                values[slot]
-                if slot >= 0
-                else leaf.copy()
-                if isinstance(leaf, np.ndarray | list)
-                else leaf
-                for slot, leaf in zip(self._slots, self._leaves)
-            ]
-        )
+    def first_difference(self, other: "Program") -> str:
+        """The user's line of the first step that has another op or constant there; else ""."""
+        for own, theirs in zip_longest(self._steps, other._steps):
+            if own is None or theirs is None or _constants(own) != _constants(theirs):
+                return (own or theirs).line
+        return ""
 
-    def replay(self, arguments: list[ParallelTensor]) -> PyTree:
+    def replay(self, arguments: list[ParallelTensor]) -> list[ParallelTensor]:
         """Run the compiled code on the raw arrays."""
         device = self._device
         known: list[Any] = [*arguments, *self._captured]  # tensors, and some `PerDevice`s
@@ -131,7 +115,8 @@ class Program:
         token = CURRENT.set(None) if self._has_callbacks else None
         try:
             parts = self._drive(runs)
-        except Exception as error:
+        except BaseException as error:
+            keep_replicated([known[position] for position, _ in self._writes])
             _name_line(error)
             raise
         finally:
@@ -143,7 +128,7 @@ class Program:
         for index in self._maybe_views:
             others = [t for t in known if type(t) is ParallelTensor and t is not known[index]]
             link_views(known[index], others, ())
-        return self._result(known)
+        return [known[index] for index in self._results]
 
     def _drive(self, runs: list[Run]) -> list[Row]:
         """Run each component up to its next collective, make that for all, and so on."""
@@ -170,9 +155,9 @@ class Program:
             finally:
                 REPLAYING.reset(token)
 
-    def interpret(self, arguments: list[ParallelTensor]) -> PyTree:
+    def interpret(self, arguments: list[ParallelTensor]) -> list[ParallelTensor]:
         """Send each step through `apply` again, for the layers that are watching."""
-        values = dict(zip(self._inputs, arguments + self._captured))
+        values: dict[Variable, Any] = dict(zip(self._inputs, arguments + self._captured))
 
         def look_up(item: object) -> object:
             return values[item] if type(item) is Variable else item
@@ -182,14 +167,33 @@ class Program:
             with np.errstate(**step.errors or {}):
                 result = apply(step.op, args, kwargs, self._device)
             values.update(zip(values_in(step.result), find(result, [])))
-        return self._result([values[value] for value in self._inputs + self._outputs])
+        known = [values[value] for value in self._inputs + self._outputs]
+        return [known[index] for index in self._results]
+
+
+def _sharing(inputs: list[Operand]) -> list[int]:
+    """Which inputs are views of each other, so that a write to one reaches another."""
+    first: dict[int, int] = {}
+    owners = (getattr(item, "_storage", None) or item for item in inputs)
+    return [first.setdefault(id(each), position) for position, each in enumerate(owners)]
+
+
+def _constants(step: Step) -> list[object]:
+    items: list[object] = []
+    substitute((step.args, step.kwargs), items.append)
+    snapshots = [
+        contents.array_contents(item) if isinstance(item, np.ndarray) else contents.exact(item)
+        for item in items
+        if isinstance(item, np.ndarray) or contents.is_immutable(item)
+    ]
+    return [step.op.name, *snapshots]
 
 
 def _resume(runs: list[Run], replies: list[PyTree], index: int) -> Stop:
     return runs[index].send(replies[index])
 
 
-def _name_line(error: Exception) -> None:
+def _name_line(error: BaseException) -> None:
     for frame, number in traceback.walk_tb(error.__traceback__):
         if SOURCE_MAP in frame.f_globals:
             error.add_note(f"In a replay of the op at {line_of(frame, number)}.")

@@ -1,6 +1,7 @@
 """The layer that records a call as a list of steps."""
 
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,12 +11,13 @@ import numpy as np
 from collectives.backend import Shape, on_gpu, user_line
 from parallel_device.core.arguments import find, substitute, tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.context import Layer, Stack
-from parallel_device.core.dispatch import descend
+from parallel_device.core.context import Layer, Scope, Stack
+from parallel_device.core.dispatch import descend, has_callback
 from parallel_device.core.op import Op, ShapeFrom, primitive
 from parallel_device.core.state import PerDevice
 from parallel_device.core.tensor import ParallelTensor, version_of
 from parallel_device.core.types import WEAK, Args, Form, Kwargs, Part, PyTree
+from parallel_device.tracing import contents
 
 Operand = ParallelTensor | PerDevice[Any]
 
@@ -45,6 +47,7 @@ class Step:
     writes: list[Variable]
     line: str
     errors: Kwargs | None = None  # np.errstate, if the function changed it
+    once: bool = False  # it has a callback and replicated arguments; see `compute_once`
     to_bool: bool = False  # a Python comparison's result, to be made NumPy's bool
 
 
@@ -58,6 +61,10 @@ def state_of(item: Operand) -> object:
     if isinstance(item, PerDevice):
         return item.varying
     return item.replicated, [getattr(part, "shape", ()) for part in item._parts]
+
+
+def _global_streams() -> list[Hashable]:
+    return [contents.generator_state(stream) for stream in contents.GLOBAL_STREAMS]
 
 
 def values_in(template: PyTree) -> list[Variable]:
@@ -80,6 +87,8 @@ class Tracer(Layer):
         self.obstacle = ""  # why the call can't be replayed
         self.has_custom_gradient = False
         self._values: dict[int, tuple[Variable, object]] = {}
+        self.scope = Scope()
+        self._streams = _global_streams()
         self._count = 0
         self._errors = np.geterr()
 
@@ -90,6 +99,7 @@ class Tracer(Layer):
             item.fixed = item.fixed and prefix == "c"
             self._values[id(item)] = (value, item)
             return value
+        self.scope.include(item)
         value.weak = type(item._parts[0]) in WEAK
         if all(type(part) is np.ndarray or isinstance(part, np.generic) for part in item._parts):
             value.forms = [(part.dtype, part.shape) for part in item._parts]
@@ -122,19 +132,31 @@ class Tracer(Layer):
 
         return substitute(argument, change)
 
-    def give_up(self, reason: str) -> None:
-        self.obstacle = self.obstacle or f"{reason} at {user_line()}"
+    def give_up(self, reason: str, remedy: str = "Do that outside the function") -> None:
+        self.obstacle = self.obstacle or f"{reason} at {user_line()}. {remedy}"
+
+    def check_global_streams(self) -> None:
+        """Ops may draw from them, as a replay will again. Nothing else may."""
+        if _global_streams() != self._streams:
+            self.obstacle = self.obstacle or (
+                "seeds, or draws from, the global stream of numpy.random or random. Draw with "
+                "parallel_device.numpy.random inside the device, and seed it outside"
+            )
 
     def escape(self, tensor: ParallelTensor, how: str) -> None:
         if id(tensor) not in self._values or not self.value_of(tensor).constant or "device" in how:
-            self.give_up(f"reads a tensor's value, by {how.rstrip(',')}")
+            remedy = "Return the tensor and read it outside, or choose with np.where"
+            self.give_up(f"reads a tensor's value, by {how.rstrip(',')}", remedy)
 
     def read(self, tensor: ParallelTensor, how: str, value: object) -> None:
         self.escape(tensor, how)
 
     def read_shape(self, tensor: ParallelTensor) -> None:
         if id(tensor) in self._values and self.value_of(tensor).dynamic:
-            self.give_up("reads a shape that depends on values, or on other processes,")
+            self.give_up(
+                "reads a shape that depends on values, or on other processes,",
+                "Use a mask that keeps the shape",
+            )
 
     def measured(self, tensor: ParallelTensor, shapes: PerDevice[Shape]) -> None:
         if id(tensor) in self._values and (source := self.value_of(tensor)).dynamic:
@@ -151,16 +173,22 @@ class Tracer(Layer):
         found = find((args, kwargs), [])
         reads = [self.value_of(item) for item in found]
         recorded, named = self.template((args, kwargs))
+        if op.stateful:
+            self.check_global_streams()
         try:
             result = descend(below, device, op, args, kwargs)
         except Exception:
             self.give_up("handles an exception from an op")
             raise
+        if op.stateful:
+            self._streams = _global_streams()
         self.has_custom_gradient |= op.user_backward
         targets = op.written(args, kwargs)
         if any(type(target) is not ParallelTensor for target in targets):
-            self.give_up("writes into a host array")
-        constant = not (op.collective or op.stateful) and all(value.constant for value in reads)
+            self.give_up("writes into a host array", "Make that a tensor")
+        constant = not (op.collective or op.stateful or has_callback(op, args, kwargs)) and all(
+            value.constant for value in reads
+        )
         if op.opaque and constant and all(type(item) is PerDevice for item in found):
             return result  # arithmetic on fixed shapes: later steps close over the answer
         dynamic = self._is_dynamic(op, args, kwargs, reads)
@@ -178,6 +206,8 @@ class Tracer(Layer):
             step.errors = dict(errors)
         if type(result) is ParallelTensor and result.dtype.kind == "b" and result._is_scalar:
             step.to_bool = all(value.weak for value in reads) and not op.collective
+        if self.device.count > 1 and has_callback(op, args, kwargs):
+            step.once = all(tensor.replicated for tensor in tensors_in((found, result)))
         self.steps.append(step)
         return result
 

@@ -12,7 +12,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from collectives.backend import Index, Settings, Shape, along, partition, split_bounds
-from parallel_device.autodiff.primitives import Shapes, Value, full, kept_if, per_device, shapes_of
+from parallel_device.autodiff.primitives import (
+    Shapes,
+    Value,
+    accumulator,
+    full,
+    kept_if,
+    per_device,
+    shapes_of,
+)
 from parallel_device.autodiff.rules.movement import spread_to
 from parallel_device.autodiff.rules.reductions import axes_of, unreduced
 from parallel_device.autodiff.rules.table import Pullbacks, composite, rule
@@ -64,7 +72,8 @@ def _reduce_gathered(
 ) -> Value:
     if type(x) is not ParallelTensor or x.dtype.kind in "biu":
         return apply(ALL_REDUCE, ([x], op, groups, BARE.paths, ""), device=device)[0]
-    return getattr(move(device, ALL_GATHER, x[None], Label(), axis=0, groups=groups), op)(0)
+    gathered = move(device, ALL_GATHER, x[None], Label(), axis=0, groups=groups)
+    return getattr(gathered.astype(accumulator(x.dtype)), op)(0).astype(x.dtype)
 
 
 @composite(ALL_REDUCE)

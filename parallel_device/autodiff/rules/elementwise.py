@@ -38,8 +38,31 @@ def _over(x: Value, length: Value) -> Value:
 
 
 def _sinc_slope(out: Value, x: Value) -> Value:
-    small = np.abs(x) < 1e-4  # the quotient cancels there, and the series doesn't
-    return np.where(small, -(np.pi**2) / 3 * x, (np.cos(np.pi * x) - out) / np.where(small, 1, x))
+    small = np.abs(x) < 0.1  # the quotient cancels there, and the series doesn't
+    near = np.where(small, x, 0)
+    t = np.square(np.pi * near)
+    series = -(np.pi**2) / 3 * near * (1 - t / 10 * (1 - t / 28 * (1 - t / 54 * (1 - t / 88))))
+    return np.where(small, series, (np.cos(np.pi * x) - out) / np.where(small, 1, x))
+
+
+def _by_angle(x: Value, y: Value) -> Value:
+    """y / (x² + y²), whose squares may overflow or vanish."""
+    length = np.hypot(x, y)
+    return _over(_over(y, length), length)
+
+
+def _lead(x: Value, y: Value) -> Value:
+    """x - y, where equal infinities tie. Subtracting logaddexp's result would round badly."""
+    tie = np.isinf(x) & (x == y)
+    return np.where(tie, 0, x) - np.where(tie, 0, y)
+
+
+def _share_of_exp(x: Value, y: Value) -> Value:
+    return np.exp(-np.logaddexp(0, _lead(y, x)))
+
+
+def _share_of_exp2(x: Value, y: Value) -> Value:
+    return np.exp2(-np.logaddexp2(0, _lead(y, x)))
 
 
 # For each argument, its cotangent from `g`. A function's parameter names say what it saves: the
@@ -59,9 +82,12 @@ PARTIALS: dict[str, list[Any]] = {
         lambda g, out, x, y: _share(g, (out == y) & (x != y), x == y),
     ],
     "hypot": [lambda g, out, x: g * _over(x, out), lambda g, out, y: g * _over(y, out)],
-    "arctan2": [lambda g, x, y: g * y / (x * x + y * y), lambda g, x, y: -g * x / (x * x + y * y)],
-    "logaddexp": [lambda g, out, x: g * np.exp(x - out), lambda g, out, y: g * np.exp(y - out)],
-    "logaddexp2": [lambda g, out, x: g * np.exp2(x - out), lambda g, out, y: g * np.exp2(y - out)],
+    "arctan2": [lambda g, x, y: g * _by_angle(x, y), lambda g, x, y: -g * _by_angle(y, x)],
+    "logaddexp": [lambda g, x, y: g * _share_of_exp(x, y), lambda g, x, y: g * _share_of_exp(y, x)],
+    "logaddexp2": [
+        lambda g, x, y: g * _share_of_exp2(x, y),
+        lambda g, x, y: g * _share_of_exp2(y, x),
+    ],
     "copysign": [lambda g, out, x: g * np.sign(x) * np.sign(out), CONSTANT],
     "ldexp": [lambda g, y: np.ldexp(g, y), CONSTANT],
     "nextafter": [same, CONSTANT],
@@ -78,21 +104,21 @@ PARTIALS: dict[str, list[Any]] = {
     "exp2": [lambda g, out: g * out * LN2],
     "expm1": [lambda g, x: g * np.exp(x)],
     "log": [lambda g, x: g / x],
-    "log2": [lambda g, x: g / (x * LN2)],
-    "log10": [lambda g, x: g / (x * LN10)],
+    "log2": [lambda g, x: g / LN2 / x],
+    "log10": [lambda g, x: g / LN10 / x],
     "log1p": [lambda g, x: g / (1 + x)],
     "sin": [lambda g, x: g * np.cos(x)],
     "cos": [lambda g, x: -g * np.sin(x)],
     "tan": [lambda g, out: g * (1 + out * out)],
-    "arcsin": [lambda g, x: g / np.sqrt(1 - x * x)],
-    "arccos": [lambda g, x: -g / np.sqrt(1 - x * x)],
+    "arcsin": [lambda g, x: g / np.sqrt((1 - x) * (1 + x))],
+    "arccos": [lambda g, x: -g / np.sqrt((1 - x) * (1 + x))],
     "arctan": [lambda g, x: g / (1 + x * x)],
     "sinh": [lambda g, x: g * np.cosh(x)],
     "cosh": [lambda g, x: g * np.sinh(x)],
     "tanh": [lambda g, out: g * (1 - out * out)],
     "arcsinh": [lambda g, x: g / np.hypot(x, 1)],
-    "arccosh": [lambda g, x: g / np.sqrt(x * x - 1)],
-    "arctanh": [lambda g, x: g / (1 - x * x)],
+    "arccosh": [lambda g, x: g / np.sqrt(x - 1) / np.sqrt(x + 1)],
+    "arctanh": [lambda g, x: g / ((1 - x) * (1 + x))],
     "deg2rad radians": [lambda g: g * (math.pi / 180)],
     "rad2deg degrees": [lambda g: g * (180 / math.pi)],
     "sinc": [lambda g, out, x: g * _sinc_slope(out, x)],
@@ -158,7 +184,8 @@ def _frexp(x: Value) -> Value:
 
 @composite("polyval")
 def _polyval(p: Value, x: Value) -> Value:
-    total = x * 0
+    x = operand(x)
+    total = np.zeros_like(x)
     for coefficient in p:
         total = total * x + coefficient
     return total

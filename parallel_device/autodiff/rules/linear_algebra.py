@@ -1,7 +1,7 @@
 """Derivatives of products and of numpy.linalg."""
 
 import string
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -10,7 +10,14 @@ from numpy.typing import DTypeLike
 from parallel_device.autodiff.primitives import Shapes, Value, shapes_of
 from parallel_device.autodiff.rules.movement import spread_to
 from parallel_device.autodiff.rules.origins import moving
-from parallel_device.autodiff.rules.table import Pullbacks, composite, operand, rule, unsupported
+from parallel_device.autodiff.rules.table import (
+    Pullbacks,
+    composite,
+    operand,
+    rule,
+    unsupported,
+    widened,
+)
 from parallel_device.core.types import PyTree
 
 LETTERS = string.ascii_letters
@@ -40,6 +47,7 @@ def _matmul(out: Value, a: Value, b: Value, *, dtype: DTypeLike | None = None) -
 
 
 @composite("dot")
+@widened
 def _dot(a: Value, b: Value, out: None = None) -> Value:
     if not np.ndim(a) or not np.ndim(b):
         return np.multiply(a, b)
@@ -52,16 +60,24 @@ def _inner(a: Value, b: Value) -> Value:
 
 
 composite("outer", "linalg.outer")(lambda a, b: np.ravel(a)[:, None] * np.ravel(b))
-composite("vdot")(lambda a, b: np.ravel(a) @ np.ravel(b))
-composite("vecdot", "linalg.vecdot")(lambda a, b: np.multiply(a, b).sum(-1))
+composite("vdot")(widened(lambda a, b: np.ravel(a) @ np.ravel(b)))
 composite("matvec")(lambda a, b: np.matmul(a, operand(b)[..., None])[..., 0])
 composite("vecmat")(lambda a, b: np.matmul(operand(a)[..., None, :], b)[..., 0, :])
 
 
+@composite("vecdot", "linalg.vecdot")
+@widened
+def _vecdot(a: Value, b: Value, *, axis: int = -1, keepdims: bool = False) -> Value:
+    a, b = (np.moveaxis(cast(np.ndarray, operand(x)), axis, -1) for x in (a, b))
+    products = np.matmul(a[..., None, :], b[..., None])[..., 0]
+    return np.moveaxis(products, -1, axis) if keepdims else products[..., 0]
+
+
 @composite("tensordot", "linalg.tensordot")
+@widened
 def _tensordot(a: Value, b: Value, axes: PyTree = 2) -> Value:
     left, right = list(LETTERS[: np.ndim(a)]), list(LETTERS[26 : 26 + np.ndim(b)])
-    pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
     for i, j in zip(*(normalize_axis_tuple(p, len(s)) for p, s in zip(pairs, (left, right)))):
         right[j] = left[i]
     kept = [letter for letter in left + right if (letter in left) != (letter in right)]

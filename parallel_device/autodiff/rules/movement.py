@@ -20,6 +20,7 @@ from parallel_device.autodiff.primitives import (
 from parallel_device.autodiff.rules.table import (
     CONSTANT,
     Pullbacks,
+    keys_of,
     rule,
     same,
     unsupported,
@@ -36,6 +37,9 @@ def _applying(op: Op) -> Callable[..., Value]:
 
 
 scatter_back, spread_to, sum_back = map(_applying, (scatter, spread, primitives.sum_to))
+
+
+CASTS = frozenset(keys_of(("astype", "array", "asarray", "asanyarray")))
 
 
 @rule(
@@ -67,9 +71,11 @@ def _reshape_back(g: Value, shapes: Shapes, order: Literal["C", "F"]) -> Value:
 
 
 @rule("reshape", "ravel", "flatten", "squeeze", "expand_dims", linear=True)
-def _reshape(out: Value, x: Value, *args: Any, order: str = "C", **options: Any) -> Pullbacks:
-    order = next((arg for arg in args if isinstance(arg, str)), order).upper()
-    if order not in "CF":
+def _reshape(
+    out: Value, x: Value, *args: Any, order: str | None = "C", **options: Any
+) -> Pullbacks:
+    order = next((arg for arg in args if isinstance(arg, str)), order or "C").upper()
+    if order not in ("C", "F"):
         raise unsupported(f"order={order!r}, which depends on the memory layout")
     return [(_reshape_back, shapes_of(x), order)]
 
@@ -77,7 +83,7 @@ def _reshape(out: Value, x: Value, *args: Any, order: str = "C", **options: Any)
 @rule("transpose", linear=True)
 def _transpose(out: Value, x: Value, *order: PyTree, axes: PyTree = None) -> Pullbacks:
     if order:
-        axes = order[0] if len(order) == 1 and not isinstance(order[0], int) else order
+        axes = order[0] if len(order) == 1 and not isinstance(order[0], int | np.integer) else order
     if axes is None:
         return [(operator.attrgetter("T"),)]
     return [(np.transpose, tuple(np.argsort([axis % x.ndim for axis in axes]).tolist()))]

@@ -7,17 +7,32 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
+from collectives.backend import Array
 from parallel_device.autodiff.primitives import (
     Axes,
     Shapes,
     Value,
+    accumulator,
+    apply_like,
     count_along,
     per_device,
     shapes_of,
+    stopped,
 )
 from parallel_device.autodiff.rules.movement import spread_to
-from parallel_device.autodiff.rules.table import Pullbacks, composite, operand, rule, unsupported
-from parallel_device.core.types import Axis
+from parallel_device.autodiff.rules.table import (
+    CONSTANT,
+    Pullbacks,
+    composite,
+    operand,
+    rule,
+    unsupported,
+    widened,
+)
+from parallel_device.core.dispatch import apply
+from parallel_device.core.op import primitive
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import Axis, PyTree
 
 
 def axes_of(x: Value, axis: Axis) -> Axes:
@@ -76,6 +91,8 @@ def product_of_others(
 ) -> Value:
     """For each element, the product of the others in its group. `total` and `product` give each
     element its group's. Zeros are kept apart, in a way that leaves second derivatives right."""
+    if x.dtype.itemsize < 8:  # a product may leave float32's range where those of the others don't
+        x = x.astype(np.float64)
     zero = x == 0
     safe, zeros = np.where(zero, 1, x), np.where(zero, x, 0)
     other_zeros = total(zero.astype(np.int64)) - zero
@@ -121,7 +138,7 @@ def _extreme(
 
 
 @composite("ptp")
-def _ptp(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
+def _ptp(a: Value, axis: Axis = None, out: None = None, keepdims: bool = False) -> Value:
     return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
 
 
@@ -130,6 +147,7 @@ def _freedom(shape: tuple[int, ...], axes: Axes, ddof: float) -> float:
 
 
 @composite("var")
+@widened
 def _var(
     a: Value,
     axis: Axis = None,
@@ -140,7 +158,7 @@ def _var(
     *,
     correction: float = 0,
 ) -> Value:
-    axes, a = axes_of(a, axis), a if dtype is None else a.astype(dtype)
+    axes, a = axes_of(a, axis), a if dtype is None else a.astype(accumulator(np.dtype(dtype)))
     deviations = a - a.mean(axes, keepdims=True)
     freedom = per_device(a, _freedom, shapes_of(a), axes, ddof or correction)
     return np.square(deviations).sum(axes, keepdims=keepdims) / freedom
@@ -153,18 +171,43 @@ def root(squares: Value) -> Value:
 
 
 @composite("std")
-def _std(*args: Any, **options: Any) -> Value:
-    return root(_var(*args, **options))
+@widened
+def _std(
+    a: Value, axis: Axis = None, dtype: DTypeLike | None = None, *args: Any, **options: Any
+) -> Value:
+    return root(_var(a, axis, dtype, *args, **options))
+
+
+def _constant(x: Value) -> Any:
+    return apply(stopped, (x,)) if type(x) is ParallelTensor else x
 
 
 @composite("average")
-def _average(a: Value, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Value:
+def _average(
+    a: Value,
+    axis: Axis = None,
+    weights: Value | None = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> PyTree:
+    a = operand(a)
+    axes = axes_of(a, axis)
     if weights is None:
-        return a.mean(axis, keepdims=keepdims)
-    a, weights = operand(a), operand(weights)
-    if weights.ndim != a.ndim:
-        weights = weights[(slice(None), *[None] * (a.ndim - 1 - axis % a.ndim))]
-    return (a * weights).sum(axis, keepdims=keepdims) / weights.sum(axis, keepdims=keepdims)
+        mean = np.mean(a, axes, keepdims=keepdims)
+        total = np.ones_like(mean) * per_device(a, count_along, shapes_of(a), axes)
+        return (mean, total) if returned else mean
+    weights = operand(weights)
+    # For NumPy's own dtype, and its complaints about the weights' shape or a zero sum.
+    mean, total = np.average(_constant(a), axis, _constant(weights), True, keepdims=keepdims)  # type: ignore[call-overload]
+    if weights.ndim != a.ndim or (axes != tuple(sorted(axes)) and weights.shape != a.shape):
+        # They lie along `axis`, in its order.
+        spots = tuple(slice(None) if i in axes else None for i in range(a.ndim))
+        weights = np.transpose(weights, np.argsort(axes).tolist())[spots]
+    weights = weights.astype(accumulator(mean.dtype))
+    sums = weights.sum(axes, keepdims=keepdims)
+    result = ((a * weights).sum(axes, keepdims=keepdims) / sums).astype(mean.dtype, copy=False)
+    return (result, (sums + np.zeros_like(total)).astype(total.dtype)) if returned else result
 
 
 @composite("nansum")
@@ -173,7 +216,15 @@ def _nansum(a: Value, *args: Any, **options: Any) -> Value:
 
 
 @composite("nanmean")
-def _nanmean(a: Value, axis: Axis = None, *, keepdims: bool = False) -> Value:
+@widened
+def _nanmean(
+    a: Value,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    out: None = None,
+    keepdims: bool = False,
+) -> Value:
+    a = a if dtype is None else a.astype(accumulator(np.dtype(dtype)))
     count = (~np.isnan(a)).sum(axis, keepdims=keepdims).astype(a.dtype)
     return _nansum(a, axis, keepdims=keepdims) / count
 
@@ -207,11 +258,41 @@ composite((np.minimum, "reduce"))(_along_first_axis(np.min))
 composite((np.add, "accumulate"))(_along_first_axis(np.cumsum))
 
 
+@primitive(no_alias=True)
+def _largest(x: Array, axes: Axes) -> Array:
+    """The largest magnitude along these axes, or 0 if they are empty."""
+    return abs(x).max(axes, keepdims=True) if x.size else x.sum(axes, keepdims=True)
+
+
+rule(_largest)(lambda out, x, axes: [CONSTANT])
+
+
+def _p_norm_back(g: Value, x: Value, p: float, axes: Axes, keepdims: bool) -> Value:
+    """The slope doesn't change with the scale of x, so take one at which no power overflows or
+    vanishes. At the origin it is 0."""
+    x = x.astype(accumulator(x.dtype), copy=False)
+    largest = apply_like(x, _largest, x, axes)
+    zero = largest == 0
+    x = x / (largest + zero)
+    total = (np.abs(x) ** p if p != 2 else x * x).sum(axes, keepdims=True) + zero
+    slopes = x if p == 2 else np.sign(x) if p == 1 else np.sign(x) * np.abs(x) ** (p - 1)
+    return unreduced(g, axes, keepdims) * slopes / total ** (1 - 1 / p)
+
+
+@rule("linalg.norm")
+def _p_norm(
+    out: Value, x: Value, ord: float | str | None = None, axis: Axis = None, keepdims: bool = False
+) -> Pullbacks:
+    p = 2 if ord is None or isinstance(ord, str) else ord
+    return [(_p_norm_back, x, p, axes_of(x, axis), keepdims)]
+
+
 @composite("linalg.norm")
+@widened
 def _norm(x: Value, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Value:
     axes = axes_of(x, axis)
-    if ord is None or ord == "fro" or (ord == 2 and len(axes) == 1):
-        return root(np.square(x).sum(axes, keepdims=keepdims))
+    if ord is None or ord == "fro" or (len(axes) == 1 and ord != np.inf and ord >= 1):
+        return NotImplemented
     if len(axes) == 1:
         if ord == 0:
             return (x != 0).astype(x.dtype).sum(axes, keepdims=keepdims)

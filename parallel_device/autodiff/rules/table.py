@@ -3,11 +3,11 @@
 A rule is called as `rule(out, *args, **kwargs)` when the op runs. It computes nothing, and returns
 a pullback for each positional argument: a tuple `(function, *saved)`, for which
 `function(g, *saved)` is the argument's cotangent. Only what the followed arguments' pullbacks save
-is kept alive. Rules ignore broadcasting and dtypes: the tape sums and casts each cotangent to its
-argument's. A pullback must work on plain arrays as well as on tensors, unless its op is a
-collective: with no layer watching, the backward pass runs it on each one's own. For a list, one
-pullback returns a list; an op with several results gets `g` as a list, with None for those that
-nothing depends on.
+is kept alive. Rules ignore broadcasting and dtypes: the tape sums each cotangent to its argument's
+shape, and casts it to that dtype, or for half precision to float32. A pullback must work on plain
+arrays as well as on tensors, unless its op is a collective: when no layer is watching, the backward
+pass runs it on each component's own. For a list of arrays one pullback returns a list; an op with
+several results gets `g` as a list, with None for those that nothing depends on.
 
 Forward mode needs no rules of its own. A `linear` op is applied to the tangent of its first
 argument, a `diagonal` one's pullback also pushes forward, and any other's pullback is transposed.
@@ -15,13 +15,16 @@ argument, a `diagonal` one's pullback also pushes forward, and any other's pullb
 A composite is an op written in other ops. It may return NotImplemented to leave a call to a rule.
 """
 
+import functools
+import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from parallel_device.autodiff.primitives import Value
+from parallel_device.autodiff.primitives import Value, is_half
+from parallel_device.core.arguments import substitute
 from parallel_device.core.op import Op
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,6 +66,12 @@ def keys_of(names: tuple[Hashable, ...]) -> list[Any]:
     return keys
 
 
+# Their first argument is a sequence of arrays, and not a list that stands for one.
+TAKE_SEQUENCES = frozenset(
+    keys_of(("concatenate", "stack", "hstack", "vstack", "dstack", "column_stack", "block"))
+)
+
+
 def rule(*names: Hashable, linear: bool = False, lists: bool = False) -> Callable[[F], F]:
     def register(function: F) -> F:
         RULES.update(dict.fromkeys(keys_of(names), Rule(function, linear, takes_lists=lists)))
@@ -79,6 +88,32 @@ def composite(*names: Hashable) -> Callable[[F], F]:
     return register
 
 
+def widened(function: Callable[..., Value]) -> Callable[..., Value]:
+    """For a composite that sums: with half-precision arguments it works in float32."""
+
+    def wrapper(*args: object, **kwargs: object) -> Value:
+        dtypes: list[np.dtype] = []
+
+        def widen(x: Any) -> object:
+            if getattr(x, "dtype", None) is None or isinstance(x, type):
+                return x
+            dtypes.append(x.dtype)
+            return x.astype(np.float32) if is_half(x.dtype) else x
+
+        wide_args, wide_kwargs = substitute((args, kwargs), widen)
+        try:
+            result = function(*wide_args, **wide_kwargs)
+        except TypeError as error:
+            raise misuse(function.__name__.strip("_"), error) from None
+        floats = [dtype for dtype in set(dtypes) if dtype.kind not in "biu"]
+        if result is NotImplemented or len(floats) != 1 or not is_half(floats[0]):
+            return result
+        asked = inspect.signature(function).bind(*args, **kwargs).arguments.get("dtype")
+        return result.astype(floats[0] if asked is None else asked)
+
+    return functools.wraps(function)(wrapper)
+
+
 def same(g: Value) -> Value:
     return g
 
@@ -88,6 +123,13 @@ def unsupported(what: str) -> GradientError:
         f"There is no gradient rule for {what}. Write it with other ops, wrap it in "
         "par.custom_gradient, or, if no gradient should flow there, apply par.stop_gradient first."
     )
+
+
+def misuse(name: str, error: TypeError) -> TypeError:
+    """Python's own complaint about an argument that a rule doesn't take says which it is."""
+    if error.__traceback__ and error.__traceback__.tb_next is None:
+        return unsupported(f"{name} with these arguments ({str(error).partition(') ')[2]})")
+    return error
 
 
 def operand(x: Value | ArrayLike) -> Value:

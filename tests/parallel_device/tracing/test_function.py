@@ -17,12 +17,14 @@ pytestmark = [
 
 
 def counted(f):
+    traces = []
+
     def counting(*args, **kwargs):
-        traced.calls += 1
+        traces.append(1)
         return f(*args, **kwargs)
 
     traced = par.function(counting)
-    traced.calls = 0
+    traced.traces = traces
     return traced
 
 
@@ -49,7 +51,7 @@ def test_a_training_step(device, width):
         )
         data = device.shard((values(seed + 5, (9, width)), numpy.arange(seed, seed + 9) % 3))
         assert_equal_tensors(device, traced(params, *data, rate=0.1), step(params, *data, rate=0.1))
-    assert traced.calls == 1 and "matmul" in str(traced)
+    assert len(traced.traces) == 1 and "matmul" in str(traced)
 
 
 @pytest.mark.parametrize("statement", [False, True])
@@ -61,7 +63,7 @@ def test_every_rule_replays(statement):
         for arguments in (ARGUMENTS, [1.1 - x for x in ARGUMENTS]):
             for ours, right in zip(traced(*arguments), eager(*arguments)):
                 numpy.testing.assert_array_equal(ours, right, err_msg=code)
-        assert traced.calls == 1
+        assert len(traced.traces) == 1
 
 
 def test_value_dependent_shapes_and_uneven_collectives_replay(device):
@@ -72,7 +74,7 @@ def test_value_dependent_shapes_and_uneven_collectives_replay(device):
     for seed in range(3):
         x = device.shard(values(seed, 11))
         assert_equal_tensors(device, traced(x), step(x))
-    assert traced.calls == 1
+    assert len(traced.traces) == 1
 
 
 def test_a_replay_repeats_writes_and_draws_and_reads_closures_afresh(device):
@@ -93,7 +95,7 @@ def test_a_replay_repeats_writes_and_draws_and_reads_closures_afresh(device):
         assert not x.replicated
         assert device.unshard(x[:1]).tolist() == [rank + 1 for rank in range(device.size)]
     assert_same(numpy.asarray(total), expected)
-    assert add.calls == 1
+    assert len(add.traces) == 1
 
 
 def test_a_replay_can_be_differentiated(device):
@@ -103,7 +105,7 @@ def test_a_replay_can_be_differentiated(device):
         assert float(par.grad(traced)(w)) == pytest.approx(
             w * values(0, 5) @ numpy.cos(values(0, 5) * w)
         )
-    assert traced.calls == 1
+    assert len(traced.traces) == 1
 
 
 @pytest.mark.parametrize("f", [lambda x: x * 2 if x.sum() > 0 else x, lambda x: x * len(x[x > 0])])
@@ -117,7 +119,7 @@ def test_reading_a_value_stays_eager_with_one_warning(f):
 
 def test_the_same_arguments_again_are_no_new_signature(device):
     x, traced = np.ones(2), counted(lambda a, b: a + b)
-    assert [traced(x, x).tolist() for _ in range(3)] == [[2, 2]] * 3 and traced.calls == 1
+    assert [traced(x, x).tolist() for _ in range(3)] == [[2, 2]] * 3 and len(traced.traces) == 1
 
 
 def test_a_name_that_gets_another_tensor_is_seen(device):
@@ -132,13 +134,13 @@ def test_a_name_that_gets_another_tensor_is_seen(device):
         assert int(model()) == int(model()) == weight * factor
 
 
-def test_a_function_that_changes_its_containers_stays_eager():
+def test_a_function_that_changes_containers_of_host_arrays_stays_eager():
     @par.function
     def step(params):
         params["w"][0] = params["w"][0] * 2
 
     with par.ParallelDevice(2), pytest.warns(UserWarning, match="changes a list or dict"):
-        params = {"w": [np.ones(())]}
+        params = {"w": [numpy.ones(())]}
         step(params), step(params)
     assert float(params["w"][0]) == 4
 
@@ -147,7 +149,7 @@ def test_the_signature_and_the_bounded_cache():
     traced = counted(lambda x, k: x * k)
     for k in (1, 1.0, True, 1):
         assert_same(traced(numpy.arange(2), k), numpy.arange(2) * k)
-    assert traced.calls == 3
+    assert len(traced.traces) == 3
     with pytest.warns(UserWarning, match="traced anew"):
         for k in range(100):
             traced(numpy.arange(2), k)

@@ -1,0 +1,129 @@
+"""The guard of a program: generated code that reads every slot, and checks that it is as it was."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+from parallel_device.core.context import report_other_thread
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import WEAK, Args, Kwargs
+from parallel_device.tracing import contents
+from parallel_device.tracing.slots import (
+    ABSENT,
+    Access,
+    Kind,
+    Slot,
+    keys_of,
+    read_attribute,
+    read_item,
+)
+
+
+class Code:
+    """Source for one function. Nothing of the user's is written into it: it only names objects."""
+
+    def __init__(self, header: str) -> None:
+        self.lines = [header]
+        self._names: Kwargs = {}
+
+    def name(self, value: object) -> str:
+        self._names[name := f"k{id(value):x}"] = value
+        return name
+
+    def add(self, line: str) -> None:
+        self.lines.append(f"    {line}")
+
+    def compile(self, name: str) -> Callable[..., Any]:
+        exec(compile("\n".join(self.lines), "<par.function>", "exec"), self._names)
+        return self._names.pop(name)
+
+
+def tensor_key(tensor: ParallelTensor) -> object:
+    """All that a trace may have relied on, but the values."""
+    parts, storage = tensor._parts, tensor._storage
+    if tensor._scopes:
+        report_other_thread(tensor)
+    first = parts[0]
+    varying = tensor._varying or (storage is not None and storage.varying)
+    kind = type(first)
+    if kind in WEAK:
+        return tensor._device, varying, kind
+    if len(parts) > 1:
+        layout: object = tuple([(part.shape, part.strides) for part in parts])
+    else:
+        layout = first.shape, first.strides
+    return (
+        tensor._device,
+        varying,
+        kind,
+        first.dtype,
+        layout,
+        storage is not None and storage.frozen,
+    )
+
+
+def _read(code: Code, slot: Slot, variables: dict[Slot, str]) -> str:
+    if slot.access is Access.ROOT:
+        return ("args", "kwargs")[slot.key]
+    owner = variables[slot.owner] if isinstance(slot.owner, Slot) else code.name(slot.owner)
+    key = code.name(slot.key)
+    if slot.access is Access.ENTRY:
+        return f"{owner}.get({key}, {code.name(ABSENT)})"
+    if slot.access is Access.ITEM:
+        builtin = type(slot.holder) in (list, tuple, dict)
+        return f"{owner}[{key}]" if builtin else f"{code.name(read_item)}({owner}, {key})"
+    return f"{code.name(read_attribute)}({owner}, {key})"
+
+
+def _differs(code: Code, slot: Slot, own: str, variables: dict[Slot, str]) -> str:
+    """An expression that is true if the value named `own` won't do."""
+    name, value = code.name, slot.value
+    other_type = f"type({own}) is not {name(type(value))}"
+    match slot.kind:
+        case Kind.IMMUTABLE:
+            exact = f"{name(contents.exact)}({own}) != {name(contents.exact(value))}"
+            return f"{own} is not {name(value)} and ({other_type} or {exact})"
+        case Kind.TENSOR:
+            return f"{other_type} or {name(tensor_key)}({own}) != {name(slot.expected)}"
+        case Kind.CONTAINER if type(value) in (list, tuple):
+            return f"{other_type} or len({own}) != {slot.expected}"
+        case Kind.CONTAINER if type(value) is dict and all(
+            type(c.key) is str for c in slot.children
+        ):
+            return f"{other_type} or list({own}) != {name([c.key for c in slot.children])}"
+        case Kind.CONTAINER | Kind.RECORD:
+            has_attributes = slot.kind is Kind.CONTAINER and hasattr(value, "__dict__")
+            other = f"{own} is not {name(value)}" if has_attributes else other_type
+            return f"{other} or {name(keys_of)}({own}) != {name(slot.expected)}"
+        case Kind.CONTENTS:
+            return f"{other_type} or {name(slot.snapshot)}({own}) != {name(slot.expected)}"
+        case Kind.ALIAS:
+            return f"{own} is not {variables[slot.expected]}"
+    if isinstance(value, types.MethodType | types.BuiltinMethodType):  # each is a new object
+        return f"{other_type} or {own} != {name(value)}"
+    return f"{own} is not {name(value)}"
+
+
+class Guard:
+    """`check(args, kwargs)` returns the path of the first slot that has changed; or, if none has,
+    the tensors that are now in the slots, and the values of the `wanted` slots."""
+
+    def __init__(self, slots: list[Slot], wanted: list[Slot]) -> None:
+        code, variables = Code("def check(args, kwargs):"), {}
+        for number, slot in enumerate(slots):
+            variables[slot] = own = f"s{number}"
+            held = type(slot.owner) is tuple  # it can't be exchanged
+            if held and slot.kind in (Kind.OBJECT, Kind.IMMUTABLE):
+                variables[slot] = code.name(slot.value)
+                continue
+            code.add(f"{own} = {_read(code, slot, variables)}")
+            code.add(f"if {_differs(code, slot, own, variables)}: return {code.name(slot.path)}")
+        # Writes through two slots must not land in one container, where they didn't before.
+        holders = [variables[slot] for slot in wanted if slot.kind is Kind.CONTAINER]
+        if len(holders := [*dict.fromkeys(holders)]) > 1:
+            identities = ", ".join(f"id({holder})" for holder in holders)
+            code.add(f"if len({{{identities}}}) < {len(holders)}: return 'which lists are one'")
+        tensors = ", ".join(variables[slot] for slot in slots if slot.kind is Kind.TENSOR)
+        code.add(f"return [{tensors}], [{', '.join(variables[slot] for slot in wanted)}]")
+        self.check: Callable[[Args, Kwargs], str | tuple[list[ParallelTensor], list[object]]]
+        self.check = code.compile("check")

@@ -1,0 +1,90 @@
+"""Which names a function's code uses, and how, read from its bytecode."""
+
+import dis
+from collections.abc import Iterator
+from enum import IntEnum
+from functools import lru_cache
+from types import CodeType
+from typing import NamedTuple
+
+
+class Use(IntEnum):
+    """How much of a value the code can learn through a name. The highest use counts."""
+
+    APPEND = 1  # nothing: it only appends to it
+    MEASURE = 2  # its length, shape and dtype
+    ANY = 3
+
+
+class Names(NamedTuple):
+    """What a function, with those defined inside it, names."""
+
+    variables: dict[str, Use]  # globals, and the variables of enclosing functions
+    attributes: dict[str, Use]
+    assigned_globals: set[str]
+    imports: set[str]
+    called_bare: set[str]  # with no arguments
+
+
+_APPENDS = ("append", "extend")
+_MEASURES = ("shape", "ndim", "size", "dtype")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR")
+_NOISE = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP", "MAKE_CELL", "LOAD_CLOSURE")
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def _is_call(step: dis.Instruction, arguments: int) -> bool:
+    return step.opname == "CALL" and step.arg == arguments
+
+
+def _use(steps: list[dis.Instruction], index: int) -> Use:
+    """The use of the value that this instruction loads. What isn't recognised is ANY."""
+    following = steps[min(index + 1, len(steps) - 1)]
+    if not steps[index].opname.startswith("LOAD"):
+        return Use.ANY
+    if following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        if following.argval in _APPENDS:
+            return Use.APPEND
+        return Use.MEASURE if following.argval in _MEASURES else Use.ANY
+    start = index
+    while steps[start].opname == "LOAD_ATTR":
+        start -= 1
+    is_len = steps[start - 1].opname == "LOAD_GLOBAL" and steps[start - 1].argval == "len"
+    return Use.MEASURE if is_len and _is_call(following, 1) else Use.ANY
+
+
+def raise_use(uses: dict[str, Use], name: str, use: Use) -> None:
+    uses[name] = max(uses.get(name, use), use)
+
+
+@lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    names = Names({}, {}, set(), set(), set())
+    for inner in _codes(code):
+        steps = [step for step in dis.get_instructions(inner) if step.opname not in _NOISE]
+        for index, step in enumerate(steps):
+            kind, name = step.opname, step.argval
+            if kind in _ATTRIBUTES or kind == "IMPORT_FROM":
+                raise_use(names.attributes, name, _use(steps, index))
+            elif kind.endswith(("_GLOBAL", "DEREF")) or kind == "LOAD_NAME":
+                raise_use(names.variables, name, _use(steps, index))
+            elif kind == "IMPORT_NAME":
+                names.imports.add(name)
+                for part in name.split(".")[1:]:
+                    raise_use(names.attributes, part, Use.ANY)
+            elif kind == "MATCH_CLASS":  # it reads attributes that it doesn't name
+                raise_use(names.attributes, "__dict__", Use.ANY)
+            if kind in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+                names.assigned_globals.add(name)
+            if kind.startswith("LOAD") and isinstance(name, str) and index + 1 < len(steps):
+                after = steps[index + 1 : index + 3]
+                unseeded = after[0].opname == "LOAD_CONST" and after[0].argval is None
+                if _is_call(after[0], 0) or (unseeded and _is_call(after[-1], 1)):
+                    names.called_bare.add(name)
+    return names

@@ -1,0 +1,345 @@
+"""Finds the Python state that a function can reach.
+
+It starts at the function and at its arguments. From a function it follows the
+globals and closed-over variables that its code names; from an object, class or module, the
+attributes that any of that code names; from a container, everything. Each step is a `Slot`. Slots
+are paths and not objects: `model.layers[0].w` is whatever is there at the next call.
+"""
+
+import argparse
+import dataclasses
+import functools
+import io
+import logging
+import queue
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from collectives import Communicator
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import Args, Kwargs
+from parallel_device.spmd.generators import Generator
+from parallel_device.tracing import contents
+from parallel_device.tracing.contents import Snapshot
+from parallel_device.tracing.guards import tensor_key
+from parallel_device.tracing.names import Use, names_in, raise_use
+from parallel_device.tracing.slots import (
+    ABSENT,
+    Access,
+    Kind,
+    NotReplayable,
+    Slot,
+    keys_of,
+    read_attribute,
+)
+
+MOST_SLOTS = 50_000
+MOST_ARRAY_BYTES = 64 << 20  # of host arrays, which are compared at every call
+
+# Their code has no state of the user's, but for what it closes over.
+_STATELESS = {*sys.stdlib_module_names, "numpy", "ml_dtypes", "optree", "cupy", "scipy"}
+_STATELESS |= {"collectives", "parallel_device"}
+# They are watched only for their identity. Writing to the first two is an effect, like printing.
+_OPAQUE = (io.IOBase, logging.Logger, BaseParallelDevice, Communicator, Generator, np.ufunc)
+# Code that names one of these may read attributes that it doesn't name.
+_REFLECTION = frozenset(
+    "getattr hasattr setattr vars dir __dict__ __getattribute__ asdict astuple attrgetter "
+    "methodcaller getmembers format format_map tree_flatten tree_leaves tree_map".split()
+)
+# Special methods that an ordinary use of an object doesn't call.
+_UNCALLED = frozenset(
+    "__init__ __new__ __post_init__ __del__ __repr__ __str__ __getstate__ __setstate__ __reduce__ "
+    "__init_subclass__ __replace__".split()
+)
+SEEDING = frozenset(("seed", "set_state", "setstate"))
+_CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+_NAMESPACES = (object, types.SimpleNamespace, argparse.Namespace)
+# Objects that only hold a function, with the attributes in which they do.
+_WRAPPERS = (
+    *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial),
+    *(functools.partialmethod, functools.cached_property, property, staticmethod, classmethod),
+)
+_WRAPPED = ("__wrapped__", "__func__", "__self__", "func", "args", "keywords", "fget", "fset")
+_SEEDED_BY_THE_OS = (np.random.default_rng, np.random.RandomState, np.random.SeedSequence)
+
+
+def _is_stateless(module: object) -> bool:
+    return str(module).partition(".")[0] in _STATELESS
+
+
+def _source_is_stateless(namespace: Mapping[str, Any]) -> bool:
+    """By where it is, too: a file of the user's may have the name of a standard module."""
+    name, path = str(namespace.get("__name__")), str(namespace.get("__file__") or sys.base_prefix)
+    standard = name.partition(".")[0] in sys.stdlib_module_names
+    return _is_stateless(name) and (not standard or path.startswith(sys.base_prefix))
+
+
+def _is_users(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    stateless = _source_is_stateless(vars(module)) if module else _is_stateless(kind.__module__)
+    return not stateless or dataclasses.is_dataclass(kind)
+
+
+def _compares_by_value(value: object) -> bool:
+    """As a frozen dataclass does. An equal one, made anew for each call, is as good."""
+    kind: Any = type(value)
+    if not _is_users(kind) or kind.__eq__ is object.__eq__ or kind.__hash__ is None:
+        return False
+    own = all(_is_users(base) for base in kind.__mro__[:-1])
+    return own and (dataclasses.is_dataclass(kind) or hasattr(value, "__dict__"))
+
+
+class Reach:
+    """The slots of a function and of its arguments, owners before what they hold."""
+
+    def __init__(self, function: object, args: Args, kwargs: Kwargs) -> None:
+        self._class_namespaces: dict[type, Mapping[str, Any]] = {}  # `vars` makes one anew
+        # Code that is found late may name more attributes of an object that was found early.
+        self.attributes: dict[str, Use] = {}
+        self.variables: dict[tuple[int, str], Use] = {}  # by the id of their cell or their globals
+        self.words: set[str] = set()  # every name in the code
+        self._called_bare: set[str] = set()
+        while True:
+            known = dict(self.attributes), dict(self.variables), len(self.words)
+            self._walk(function, args, kwargs)
+            if known == (self.attributes, self.variables, len(self.words)):
+                break
+
+    def _walk(self, function: object, args: Args, kwargs: Kwargs) -> None:
+        self.slots: list[Slot] = []
+        self._first: dict[int, Slot] = {}
+        self._places: set[tuple[int, object]] = set()
+        self._visited: set[int] = set()
+        self._array_bytes = 0
+        self._queue: deque[Slot] = deque()
+        self._add("args", Access.ROOT, None, 0, args)
+        self._add("kwargs", Access.ROOT, None, 1, kwargs)
+        self._expand_all()  # first, so that a guard fails soon for another signature
+        self._visit(function, getattr(function, "__name__", "the function"))
+        if not SEEDING.isdisjoint(self.words):  # its draws then depend on the streams' states
+            for stream in contents.GLOBAL_STREAMS:
+                self._watch_held("a global random stream", stream, contents.generator_state)
+        self._expand_all()
+
+    def _expand_all(self) -> None:
+        while self._queue:
+            self._expand(self._queue.popleft())
+
+    def _add(
+        self, path: str, access: Access, owner: object, key: object, value: Any, use: Use = Use.ANY
+    ) -> None:
+        if (place := (id(owner), key)) in self._places and access is not Access.ITEM:
+            return
+        self._places.add(place)
+        if use is Use.APPEND and type(value) in (list, deque):
+            return
+        slot = Slot(path, access, owner, key, value)
+        self._classify(slot, use)
+        self.slots.append(slot)
+        if isinstance(owner, Slot):
+            owner.children.append(slot)
+        if len(self.slots) > MOST_SLOTS:
+            raise NotReplayable(
+                f"can reach more than {MOST_SLOTS} Python values, such as {path}. Pass it only "
+                "what it needs, as arguments"
+            )
+
+    def _classify(self, slot: Slot, use: Use) -> None:
+        value, kind = slot.value, type(slot.value)
+        if kind is ParallelTensor:
+            first = self._first.setdefault(id(value), slot)
+            slot.kind, slot.expected = (
+                (Kind.TENSOR, tensor_key(value)) if first is slot else (Kind.ALIAS, first)
+            )
+        elif value is ABSENT or contents.is_immutable(value):
+            slot.kind = Kind.IMMUTABLE
+        elif use is Use.MEASURE and (kind is np.ndarray or kind in (list, tuple, dict, deque)):
+            self._watch_contents(slot, contents.array_form if kind is np.ndarray else len)
+        elif id(value) in self._first:
+            slot.kind, slot.expected = Kind.ALIAS, self._first[id(value)]
+        elif snapshot := contents.snapshot_of(value):
+            self._watch_contents(slot, snapshot)
+        else:
+            if isinstance(value, list | tuple | deque | dict):
+                slot.kind, slot.expected = Kind.CONTAINER, keys_of(value)
+            elif _compares_by_value(value):
+                slot.kind, slot.expected = Kind.RECORD, keys_of(value)
+            if kind is not tuple and slot.kind is not Kind.RECORD:  # their identity doesn't matter
+                self._first[id(value)] = slot
+            self._queue.append(slot)
+
+    def _watch_contents(self, slot: Slot, snapshot: Snapshot) -> None:
+        if snapshot is contents.array_contents:
+            self._array_bytes += getattr(slot.value, "nbytes", 0)
+            if self._array_bytes > MOST_ARRAY_BYTES:
+                raise NotReplayable(
+                    f"uses {slot.path}, and more than {MOST_ARRAY_BYTES >> 20} MiB of host arrays "
+                    "are too much to compare at every call. Put it on the device first, with "
+                    "device.replicate or device.shard"
+                )
+        slot.kind, slot.snapshot, slot.expected = Kind.CONTENTS, snapshot, snapshot(slot.value)
+
+    def _expand(self, slot: Slot) -> None:
+        value = slot.value
+        if slot.kind is Kind.CONTAINER:
+            items = dict.items(value) if isinstance(value, dict) else enumerate(value)
+            for key, item in list(items):
+                self._add(f"{slot.path}[{key!r:.40}]", Access.ITEM, slot, key, item)
+                if isinstance(value, dict) and not contents.is_immutable(key):
+                    self._visit(key, f"a key of {slot.path}")
+            if type(value) in (list, tuple, dict, deque):
+                return
+        if slot.kind is Kind.RECORD:
+            for name in slot.expected:
+                self._add(
+                    f"{slot.path}.{name}", Access.ATTRIBUTE, slot, name, read_attribute(value, name)
+                )
+            self._visit_class(type(value))
+        else:
+            self._visit(value, slot.path)
+
+    def _visit(self, value: Any, path: str) -> None:
+        """Add the slots of an object whose identity is fixed."""
+        if id(value) in self._visited or isinstance(value, _OPAQUE) or contents.is_immutable(value):
+            return
+        self._visited.add(id(value))
+        if any(value is f for f in _SEEDED_BY_THE_OS) and value.__name__ in self._called_bare:
+            raise NotReplayable(
+                f"calls {path}() with no seed, and a replay would repeat its numbers. Make it from "
+                "parallel_device.numpy, inside the device"
+            )
+        if isinstance(value, types.FunctionType):
+            self._visit_function(value)
+        elif isinstance(value, types.ModuleType):
+            self._visit_module(value)
+        elif isinstance(value, type):
+            self._visit_class(value, constructed=True)
+        elif isinstance(value, Iterator | queue.SimpleQueue) and not _is_users(type(value)):
+            raise NotReplayable(
+                f"uses the iterator {path}, and a replay would repeat one item. Take the next item "
+                "outside, and pass it as an argument"
+            )
+        else:
+            self._visit_object(value, path)
+
+    def _hold(self, path: str, value: object) -> None:
+        """A value that its holder can't exchange for another."""
+        if (
+            value is not None
+            and value is not ABSENT
+            and not any(value is stream for stream in contents.GLOBAL_STREAMS)
+        ):
+            self._add(path, Access.ITEM, (value,), 0, value)
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        code, namespace = function.__code__, function.__globals__
+        stateless = _source_is_stateless(namespace)
+        names = names_in(code)
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            value = read_attribute(cell, "cell_contents")
+            use = self._use_of(cell, "", names.variables.get(name, Use.ANY))
+            if not stateless or callable(value):
+                self._add(name, Access.ATTRIBUTE, cell, "cell_contents", value, use)
+        if stateless:
+            return
+        for name, use in names.attributes.items():
+            raise_use(self.attributes, name, use)
+        self.words.update(names.variables, names.attributes)
+        self._called_bare |= names.called_bare
+        for name, use in names.variables.items():
+            if name not in code.co_freevars and (
+                name in namespace or name in names.assigned_globals
+            ):
+                value, use = namespace.get(name, ABSENT), self._use_of(namespace, name, use)
+                self._add(name, Access.ENTRY, namespace, name, value, use)
+        if "globals" in names.variables:
+            raise NotReplayable(
+                f"calls globals(), in {function.__name__}. Name the variables instead"
+            )
+        package = namespace.get("__package__")
+        for name in names.imports:
+            for full in (name, name.partition(".")[0], f"{package}.{name}".rstrip(".")):
+                self._visit(sys.modules.get(full), full)
+        self._hold(f"the defaults of {function.__name__}", function.__defaults__)
+        self._hold(f"the defaults of {function.__name__}", function.__kwdefaults__)
+        self._visit_namespace(function, vars(function), function.__name__)
+
+    def _use_of(self, owner: object, name: str, use: Use) -> Use:
+        key = (id(owner), name)
+        self.variables[key] = max(self.variables.get(key, use), use)
+        return self.variables[key]
+
+    def _visit_module(self, module: types.ModuleType) -> None:
+        namespace = vars(module)
+        if not _source_is_stateless(namespace):
+            self._visit_namespace(module, namespace, module.__name__, self._reflects)
+        elif module.__name__ in ("numpy", "numpy.random"):  # for their unseeded generators
+            for name in ("random", "default_rng", "RandomState", "SeedSequence"):
+                if name in self.attributes and namespace.get(name) is not np.random.random:
+                    self._visit(getattr(module, name, None), f"{module.__name__}.{name}")
+
+    @property
+    def _reflects(self) -> bool:
+        return not _REFLECTION.isdisjoint(self.words)
+
+    def _visit_namespace(
+        self, owner: object, namespace: Mapping[str, Any], path: str, everything: bool = False
+    ) -> None:
+        named = self.attributes
+        for name in [each for each in namespace if everything or each in named]:
+            if not (str(name).startswith("__") and isinstance(owner, types.ModuleType | type)):
+                use = Use.ANY if name not in named else named[name]
+                self._add(f"{path}.{name}", Access.ENTRY, namespace, name, namespace[name], use)
+
+    def _visit_class(self, kind: type, constructed: bool = False) -> None:
+        for base in filter(_is_users, kind.__mro__):
+            namespace = self._class_namespaces.setdefault(base, vars(base))
+            self._visit_namespace(base, namespace, base.__name__, self._reflects)
+            for name, member in namespace.items():
+                called = name not in _UNCALLED or (constructed and name in _CONSTRUCTORS)
+                generated = (
+                    getattr(getattr(member, "__code__", None), "co_filename", "") == "<string>"
+                )
+                is_code = isinstance(member, types.FunctionType | staticmethod | classmethod)
+                if name.startswith("__") and called and is_code and not generated:
+                    self._visit(member, f"{base.__name__}.{name}")
+
+    def _visit_object(self, value: Any, path: str) -> None:
+        kind = type(value)
+        for name in _WRAPPED:
+            if name != "__self__" or not isinstance(getattr(value, name, None), types.ModuleType):
+                if isinstance(value, _WRAPPERS) or (name == "__wrapped__" and callable(value)):
+                    self._hold(path, read_attribute(value, name))
+        if isinstance(value, weakref.ref):
+            self._hold(path, value())
+        if isinstance(value, _WRAPPERS):
+            return
+        if kind.__module__.startswith("parallel_device"):  # only what the user has put there
+            self._visit_namespace(value, getattr(value, "__dict__", {}), path)
+            return
+        self._visit_class(kind)
+        # A library's methods, which are not read, may use any attribute.
+        libraries = [b for b in kind.__mro__ if not _is_users(b) and b not in _NAMESPACES]
+        everything = self._reflects or any(b.__module__ not in ("abc", "typing") for b in libraries)
+        if isinstance(namespace := read_attribute(value, "__dict__"), dict):
+            self._watch_held(f"the attributes of {path}", namespace, len)
+            self._visit_namespace(value, namespace, path, everything)
+        for base in kind.__mro__:
+            for name, member in vars(base).items():
+                if isinstance(member, types.MemberDescriptorType) and not name.startswith("__"):
+                    if everything or name in self.attributes:
+                        item = read_attribute(value, name)
+                        self._add(f"{path}.{name}", Access.ATTRIBUTE, value, name, item)
+        if libraries and hasattr(kind, "__array__"):
+            self._watch_held(path, value, contents.array_contents)
+
+    def _watch_held(self, path: str, value: object, snapshot: Snapshot) -> None:
+        self.slots.append(slot := Slot(path, Access.ITEM, (value,), 0, value))
+        self._watch_contents(slot, snapshot)
