@@ -50,7 +50,11 @@ test-sanitize: .venv/ready
 	    ../../$(call on_ranks,$(BIN),2) tests/collectives && \
 	    ../../$(call on_ranks,$(BIN),3) tests/collectives
 
-test-long: .venv-long/ready test-sanitize
+# Debian's own Open MPI and MPICH. Installing them needs root.
+/usr/bin/mpiexec.openmpi /usr/bin/mpiexec.mpich:
+	apt-get update -qq && apt-get install -y -qq --no-install-recommends openmpi-bin mpich
+
+test-long: .venv-long/ready test-sanitize /usr/bin/mpiexec.openmpi /usr/bin/mpiexec.mpich
 	$(LONG)/python $(PYTEST) -m long
 	$(call on_ranks,$(BIN),3) -m long tests/collectives/test_faults.py
 

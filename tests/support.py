@@ -29,6 +29,12 @@ TWO_HOSTS = {
     "FI_PROVIDER": "tcp",
     "FI_TCP_IFACE": "lo",
 }
+# How a script starts that has a device, and a tensor `x`.
+OPENING = """
+import numpy, parallel_device as par, parallel_device.numpy as np
+with par.ParallelDevice() as device:
+    x = device.shard(numpy.arange(10.0) ** 2)
+"""
 
 
 def values(seed, shape, dtype=float):

@@ -45,6 +45,22 @@ def test_installed_outside_the_checkout(tmp_path, source):
     call(programs / "pip", "install", "--no-cache-dir", package, **compiler)
     script, launch = write_script(tmp_path, PROGRAM), (programs / "parallel-device", "run", "-n", 2)
     assert call(programs / "python", script) == "1 threads\n"
-    assert "parallel-device[mpich]" in run([*launch, script], cwd=tmp_path).errors
+    no_mpi = {"MPI4PY_LIBMPI": "/no/such/libmpi.so"}
+    assert "parallel-device[mpich]" in run([*launch, script], no_mpi, cwd=tmp_path).errors
     call(programs / "pip", "install", "mpich")
     assert call(*launch, script) == f"6 {'mpi' if compiler else 'shm'}\n" * 2
+
+
+@pytest.mark.long
+@pytest.mark.deadline(900)
+def test_debians_own_mpi_libraries(tmp_path):
+    """`make test-long` installs them."""
+    programs, script = tmp_path / "venv/bin", write_script(tmp_path, PROGRAM)
+    assert run([sys.executable, "-m", "venv", tmp_path / "venv"]).status == 0
+    assert run([programs / "pip", "install", f"git+{ROOT.as_uri()}"], seconds=600).status == 0
+    for library, vendor in (("libmpi.so.40", "Open MPI"), ("libmpich.so.12", "MPICH")):
+        system = {"MPI4PY_LIBMPI": library, "PATH": "/usr/bin:/bin", "PYTHONPATH": ""}
+        job = run([programs / "parallel-device", "run", "-n", 2, script], system, cwd=tmp_path)
+        assert (job.status, job.out) == (0, "6 shm\n" * 2), job
+        job = run([programs / "parallel-device", "doctor"], system, cwd=tmp_path)
+        assert job.status == 0 and vendor in job.out, job

@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launch import mpiexec, rank
+from launch.check.observer import Role
 from launch.check.verdict import Comparison, Log, contrast, line_of, read_logs
 from launch.cli import UsageError
 from launch.run import job_command, job_parser, split_arguments
 from launch.supervisor import Supervisor
+
+INCONCLUSIVE = 3  # an exit status; 1 is for a difference, and 2 for a bad command line
 
 
 class Run(NamedTuple):
@@ -25,12 +28,18 @@ class Run(NamedTuple):
     cause: str  # the first exception, with its line
 
 
-def _observe(processes: int, components: int, flags: Sequence[str], program: list[str]) -> Run:
+def _observe(
+    role: Role,
+    program: list[str],
+    processes: int = 1,
+    components: int = 1,
+    flags: Sequence[str] = (),
+) -> Run:
     # In the working folder if hosts are named: that is the one that they are likely to share.
     with tempfile.TemporaryDirectory(
         prefix=".parallel-device-", dir="." if flags else None
     ) as folder:
-        own = [*mpiexec.python("launch.check.observer"), folder, rank.encode(program)]
+        own = [*mpiexec.python("launch.check.observer"), folder, role, rank.encode(program)]
         command, environment = job_command(processes, flags, own)
         environment["PARALLEL_DEVICE_COMPONENTS"] = str(components)
         with tempfile.TemporaryFile("w+", errors="replace") as errors:
@@ -58,21 +67,31 @@ def main(arguments: Sequence[str]) -> int:
         raise UsageError(
             "-n must be at least 2: the script is compared with its run on one device."
         )
-    if (serial := _observe(1, 1, (), program)).status:
+    serial = _observe(Role.SERIAL, program)
+    for stale in (key for log in serial.logs for key in log if key[0] == "stale"):
+        print(
+            f"DIFFERENT at {stale[1]}: par.function replays this line as it first ran, but it has "
+            "changed since.\nIt depends on something that no guard can see, such as a clock or a "
+            "file. Read that outside the function, and pass it as an argument."
+        )
+        return 1
+    if serial.status:
         return _failed(serial, "one device")
     if mpiexec.available():
-        parallel = _observe(count, 1, flags, program)
+        parallel = _observe(Role.PARALLEL, program, processes=count, flags=flags)
     else:
         print("There is no MPI here, so the devices share a process; host values aren't checked.")
-        parallel = _observe(1, count, (), program)
+        parallel = _observe(Role.PARALLEL, program, components=count)
 
     @cache
     def again() -> Log:
-        return _observe(1, 1, (), program).logs[0]
+        return _observe(Role.AGAIN, program).logs[0]
 
     comparison = Comparison(serial.logs[0], parallel.logs, count)
     for key, text in comparison.differences():
-        if key[0] == "read" and (key not in again() or contrast(serial.logs[0][key], again()[key])):
+        if key[0] != "replica" and (
+            key not in again() or contrast(serial.logs[0][key], again()[key])
+        ):
             comparison.skip(key, "it changes from run to run on one device too")
             continue
         print(f"DIFFERENT at {line_of(key)}: {text}")
@@ -81,14 +100,19 @@ def main(arguments: Sequence[str]) -> int:
         return 1
     if parallel.status:
         return _failed(parallel, f"{count} devices, though not on one")
-    compared = len(comparison.compared)
-    print(
-        f"OK: on {count} devices, {compared} value{'s' * (compared != 1)} that left the device "
-        "equal the serial run's up to rounding, and replicated tensors are the same on all."
-    )
+    compared = comparison.count_results()
+    if compared:
+        print(
+            f"OK: on {count} devices, {compared} value{'s' * (compared != 1)} that left the "
+            "device, or that the script printed or saved, equal the serial run's up to rounding, "
+            "and replicated tensors are the same on all."
+        )
+    else:
+        print(
+            "INCONCLUSIVE: no result could be compared. Print or save one that doesn't depend on "
+            "the devices, or take it with float or device.unshard."
+        )
     for reason, lines in comparison.skipped.items():
         for line in lines:
             print(f"Could not compare {line}: {reason}.")
-    if not compared and not comparison.skipped:
-        print("Could not compare any result: print one, or take it with float or device.unshard.")
-    return 0
+    return 0 if compared else INCONCLUSIVE

@@ -1,71 +1,84 @@
-"""Runs the user's script under a layer that logs what leaves the device, and what is replicated."""
+"""Runs the user's script under a layer that logs its results, and what is replicated.
 
-import hashlib
+Arguments: the folder for the logs, the `Role`, and the program as `launch.rank` takes it.
+"""
+
+import enum
+import itertools
 import json
 import os
 import sys
+import time
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import IO, Any
 
 import numpy as np
 
-from collectives.backend import distance_from_cause, is_ours, launchers, line_of, summarise, to_host
+from collectives.backend import distance_from_cause, is_ours, launchers, line_of, summarise
+from launch.check import summaries
 from launch.rank import run_program
 from parallel_device.core.arguments import substitute, tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.context import LAYERS, Layer, Stack
+from parallel_device.core.context import LAYERS, LOCAL_VIEW, Layer, Stack
 from parallel_device.core.dispatch import descend
 from parallel_device.core.op import Op
 from parallel_device.core.primitives import copied_in
 from parallel_device.core.state import Storage
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Args, Json, Kwargs
+from parallel_device.spmd.generators import Generator
 
-SAMPLES = 64
 # From each line, this many values are logged; after that, those whose number is a power of two.
-LOGGED = {"read": 4096, "replica": 32}
+LOGGED = {"read": 4096, "text": 4096, "saved": 4096, "file": 4096, "replica": 32, "stale": 1}
+OWN_VALUE = "it is a device's own value"
+RANDOM = "it depends on device.rng, whose numbers depend on the devices"
 
 
-def summary(value: object) -> Json:
-    """Samples from all over a value, and two sums that any element moves."""
-    array = np.asarray(to_host(value))
-    facts: Json = {"shape": list(array.shape)}
-    if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
-        return {**facts, "digest": hashlib.sha256(repr(array.tolist()).encode()).hexdigest()}
-    if array.dtype.kind in "biu":
-        facts["digest"] = hashlib.sha256(array.astype(np.int64).tobytes()).hexdigest()
-    flat = array.astype(np.complex128 if array.dtype.kind == "c" else np.float64).ravel()
-    flat = flat.view(np.float64)
-    picks = flat[np.linspace(0, flat.size - 1, min(flat.size, SAMPLES)).astype(np.intp)].tolist()
-    if flat.size > SAMPLES:
-        with np.errstate(all="ignore"):
-            finite = np.where(np.isfinite(flat), flat, 0)
-            wave = np.cos(np.arange(flat.size))
-            picks += [float(np.abs(finite).max()), float(finite @ wave / np.sqrt(flat.size))]
-    return {**facts, "values": picks}
+class Role(enum.StrEnum):
+    """Which of `check`'s runs this is."""
+
+    SERIAL = enum.auto()  # on one device, with no replays
+    PARALLEL = enum.auto()
+    AGAIN = enum.auto()  # as the serial one, but with other clocks, to show what depends on them
+
+
+def _is_the_scripts(frame: FrameType) -> bool:
+    standard = str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names
+    return not (standard or is_ours(frame) or frame.f_globals is globals())
 
 
 class Observer(Layer):
-    """Writes a line of JSON for each value that leaves the device, or counts as replicated."""
+    """Writes a line of JSON for each result of the script, and each value that is replicated."""
 
-    def __init__(self, log: IO[str]) -> None:
+    def __init__(self, log: IO[str], role: Role) -> None:
         self._log = log
+        self.audits_replays = role is not Role.PARALLEL
         self._seen: Counter[tuple[str, ...]] = Counter()
         self._random: dict[int, bool] = {}  # tensors that depend on a device's own random stream
         self._random_storages: set[Storage | None] = set()
         self._has_own_streams = False
         self._single = False  # whether anything was computed in less than float64
+        self._files: set[str] = set()
 
     def _is_random(self, tensor: ParallelTensor) -> bool:
         return id(tensor) in self._random or tensor._storage in self._random_storages
 
-    def _record(self, kind: str, what: str, value: object, excuse: str = "") -> None:
+    def _record(
+        self,
+        kind: str,
+        what: str,
+        value: Any,
+        excuse: str = "",
+        summary: Callable[[Any], Json] = summaries.of_array,
+    ) -> None:
         """`excuse` says why the value needn't equal the serial run's."""
         lines, frame = [], sys._getframe(1)
         while frame.f_back is not None:
-            if not is_ours(frame) and frame.f_globals is not globals():
+            if _is_the_scripts(frame):
                 lines.append(line_of(frame, frame.f_lineno))
             frame = frame.f_back
         key = (kind, what, *lines)
@@ -80,7 +93,7 @@ class Observer(Layer):
         operands: list[object] = []
         substitute((args, kwargs), operands.append)
         for host in () if op.collective else operands:
-            if isinstance(host, np.ndarray | np.floating):
+            if issubclass(type(host), np.ndarray | np.floating):
                 self._record("replica", f"the host value given to {op.bare_name}", host)
         result = descend(below, device, op, args, kwargs)
         inputs, targets = tensors_in(operands), tensors_in(op.written(args, kwargs))
@@ -102,25 +115,102 @@ class Observer(Layer):
         return result
 
     def read(self, tensor: ParallelTensor, how: str, value: object) -> None:
-        excuse = "it depends on device.rng, whose numbers depend on the devices"
-        self._record("read", how, value, excuse * self._is_random(tensor))
+        self._record("read", how, value, RANDOM * self._is_random(tensor))
 
     def shown(self, tensor: ParallelTensor) -> None:
-        self.read(tensor, "printing", tensor._parts[0])
+        # On one device, every piece is the whole. A piece with no axes can't be part of one.
+        if tensor.replicated or not tensor.ndim:
+            self.read(tensor, "printing", tensor._parts[-1])
+        else:
+            self._record("read", "printing", 0, OWN_VALUE)
 
     def escape(self, tensor: ParallelTensor, how: str) -> None:
-        if tensor.replicated and how in ("device.unpack", "par.save"):
+        if how == "device.unpack" and tensor.replicated:
             self.read(tensor, how, tensor._parts[0])
-        elif how in ("device.unpack", "par.save"):
-            self._record("read", how, 0, "it is a device's own value")
+        elif how == "device.unpack":
+            self._record("read", how, 0, OWN_VALUE)
+
+    def saved(self, path: str, value: Any) -> None:
+        what = f"{path} in the checkpoint"
+        if type(value) is Generator:
+            return
+        if type(value) is not ParallelTensor:
+            self._record("saved", what, value)
+        elif value.replicated:
+            self._record("saved", what, value._parts[0], RANDOM * self._is_random(value))
+        else:
+            excuse = RANDOM * self._is_random(value)
+            self._record("saved", what, list(value._parts), excuse, summaries.of_pieces)
+
+    def stale_replay(self, line: str) -> None:
+        self._record("stale", line, 0)
+
+    def printed(self, text: str) -> None:
+        excuse = OWN_VALUE if LOCAL_VIEW.get() else ""
+        self._record("text", "the printed text", text, excuse, summaries.of_text)
+
+    def audit(self, event: str, arguments: Args) -> None:
+        """A hook for `sys.addaudithook`: notes the files that the script opens for writing."""
+        if event != "open" or isinstance(arguments[0], int) or not arguments[2] & os.O_ACCMODE:
+            return
+        frame, path = sys._getframe(1), os.path.abspath(os.fsdecode(arguments[0]))
+        while frame.f_back is not None:
+            module = frame.f_globals.get("__name__", "")
+            if module.startswith(("parallel_device.storage", "collectives.", "importlib.")):
+                return
+            if module == "__main__" and frame.f_globals is not globals():
+                break
+            frame = frame.f_back
+        else:
+            return
+        if path not in self._files:
+            self._files.add(path)
+            self._record("file", "the file", path, summary=lambda path: {"path": path})
 
 
-def main(folder: str, program: str) -> None:
+class PrintedLines:
+    """Stands in for standard output, and reports each line."""
+
+    def __init__(self, stream: IO[str], report: Callable[[str], None]) -> None:
+        self._stream, self._report, self._line = stream, report, ""
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        count = self._stream.write(text)
+        self._line += text
+        if text.endswith("\n"):
+            line, self._line = self._line, ""
+            if line.strip():
+                self._report(line)
+        return count
+
+
+def _hurry_clocks() -> None:
+    """Make each reading by the script's own code some minutes later than the last."""
+    readings = itertools.count(1)
+
+    def hurried(clock: Callable[[], float]) -> Callable[[], float]:
+        def read() -> float:
+            return clock() + (0 if is_ours(sys._getframe(1)) else 137.137 * next(readings))
+
+        return read
+
+    for name in ("time", "monotonic", "perf_counter", "process_time"):
+        setattr(time, name, hurried(getattr(time, name)))
+
+
+def main(folder: str, role: str, program: str) -> None:
     found = launchers.detect()
     rank = found.rank if found else 0
     np.random.seed(rank)  # unseeded, it differs between ranks; but rank 0 repeats the serial run
-    log = open(os.path.join(folder, f"{rank}.jsonl"), "w", buffering=1)
-    LAYERS.set((Observer(log),))
+    observer = Observer(open(os.path.join(folder, f"{rank}.jsonl"), "w", buffering=1), Role(role))
+    LAYERS.set((observer,))
+    sys.stdout = PrintedLines(sys.stdout, observer.printed)
+    sys.addaudithook(observer.audit)
+    if role == Role.AGAIN:
+        _hurry_clocks()
     try:
         run_program(folder, program)
     except Exception as error:

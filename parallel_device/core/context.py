@@ -47,7 +47,7 @@ class Layer:
         """A tensor or a host value is being written to a checkpoint."""
 
     def shown(self, tensor: ParallelTensor) -> None:
-        """A replicated tensor has been turned into text."""
+        """The tensor has been turned into text."""
 
     def stale_replay(self, line: str) -> None:
         """A replay would have repeated the op at this line with a value that has since changed."""

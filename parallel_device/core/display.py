@@ -58,11 +58,9 @@ def as_format(tensor: ParallelTensor, spec: str = "") -> str:
             return format(to_host(part)[()] if on_gpu(part) else part, spec)
         return str(to_host(part)) if tensor.replicated else _brief(part)
 
-    if not tensor.replicated:
-        return _side_by_side(tensor, show)
     for layer in LAYERS.get():
         layer.shown(tensor)
-    return show(tensor._parts[0])
+    return show(tensor._parts[0]) if tensor.replicated else _side_by_side(tensor, show)
 
 
 def as_html(tensor: ParallelTensor) -> str:

@@ -46,7 +46,9 @@ class HostArguments:
             else self._tensors.get(id(x), x)
             for x in leaves
         ]
-        self.args, self.kwargs = self._structure.unflatten(self._leaves)
+        rebuilt: PyTree = self._structure.unflatten(self._leaves)
+        self.args: Args = rebuilt[0]
+        self.kwargs: Kwargs = rebuilt[1]
 
     def _tensor(self, host: Array) -> ParallelTensor:
         local = self._default.device.local_devices[0]

@@ -1,4 +1,4 @@
-"""run, bench, doctor, check and the profile."""
+"""run, bench, doctor and the profile."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 
 from launch.bench import cases
 from launch.cli import main
-from tests.support import cli, line_with, mpirun, write_script
+from tests.support import OPENING, cli, line_with, mpirun, write_script
 
 pytestmark = pytest.mark.job
 
@@ -81,49 +81,10 @@ def test_doctor_works_with_and_without_mpi():
     assert job.status == 0 and "parallel-device[mpich]" in job.out and "over threads" in job.out
 
 
-CHECKED = """
-import numpy, parallel_device as par, parallel_device.numpy as np
-with par.ParallelDevice() as device:
-    x = device.shard(numpy.arange(10.0) ** 2)
-"""
-WRONG = {
-    "mean of means": "print(par.all_reduce(x.mean(), 'mean'))",
-    "doubled": "float(par.all_reduce(par.all_reduce(x.sum())))",
-    "forgotten": "device.unshard(x / x.sum())",
-    "unseeded": "w = np.asarray(numpy.random.default_rng().random(2))",
-    "local length": "mean = par.all_reduce(x.sum()) / len(x)",
-}
-
-
-@pytest.mark.parametrize("name", WRONG)
-def test_check_finds_the_line(tmp_path, name):
-    script = write_script(tmp_path, f"{CHECKED}    {WRONG[name]}  # HERE\n    print(np.ones(1))")
-    job = cli("check", script)
-    assert job.status == 1 and f"DIFFERENT at {line_with(script, 'HERE')}" in job.out, job
-
-
-def test_check_gives_the_line_of_a_varying_value_that_leaves(tmp_path):
-    script = write_script(tmp_path, f"{CHECKED}    float(x.sum())  # HERE")
-    job = cli("check", script)
-    assert job.status == 1 and "VaryingError" in job.out and line_with(script, "HERE") in job.out
-
-
-def test_check_passes_a_right_program_and_says_what_it_skipped(tmp_path):
-    code = """
-    g = par.grad(lambda w: par.all_reduce(((x * w) ** 2).sum()) / par.all_reduce(x.shape[0]))(1.0)
-    noise = float(par.all_reduce(device.rng(0).random()))  # HERE
-    if device.process_index == 0:
-        print(g)
-"""
-    script = write_script(tmp_path, CHECKED + code)
-    job = cli("check", script)
-    assert job.status == 0 and "1 value " in job.out and line_with(script, "HERE") in job.out, job
-
-
 def test_the_profile_names_calls_and_the_slow_rank(tmp_path):
     code = "    import time\n    time.sleep(0.3 * device.process_index)\n"
     code += "    par.all_reduce(np.tanh(x).sum())  # HERE"
-    script, trace = write_script(tmp_path, CHECKED + code), tmp_path / "trace.json"
+    script, trace = write_script(tmp_path, OPENING + code), tmp_path / "trace.json"
     job = mpirun(2, script, environment={"PARALLEL_DEVICE_PROFILE": str(trace)})
     events = json.loads(trace.read_text())["traceEvents"]
     for name in ("tanh", "all_reduce"):

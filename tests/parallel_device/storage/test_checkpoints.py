@@ -17,6 +17,7 @@ import parallel_device as par
 import parallel_device.numpy as pnp
 from parallel_device.storage import manifest
 from parallel_device.storage.access import Location
+from tests.parallel_device.storage.test_sharing import overlap
 from tests.support import ROOT, assert_holds, assert_same, values
 
 Moments = namedtuple("Moments", "mean variance")
@@ -220,6 +221,10 @@ def test_an_s3_server(monkeypatch):
         for _ in range(2):
             par.save("s3://bucket/run é", sample_tree(device))
         assert len(Location("s3://bucket/run é").names()) == 4
+        with pytest.raises(FileNotFoundError, match="bucket"):
+            par.save("s3://buckte/run", {"step": 1})
+        assert bucket.fs.ls("", refresh=True) == ["bucket"]
+        overlap("s3://bucket/both", rounds=5)
         three = par.ParallelDevice(3)
         assert_is_sample(three, three.load("s3://bucket/run é/", reshard_axis=0))
         with bucket.fs.open("bucket/x.npy", "wb") as file:

@@ -1,0 +1,181 @@
+"""A replay gives the eager result, or the function stays eager with one warning."""
+
+import dataclasses
+import random
+import textwrap
+import warnings
+from types import SimpleNamespace
+
+import numpy
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import parallel_device as par
+import parallel_device.numpy as np
+
+STATE = """
+class Box:
+    gain = 1.5
+    def __init__(self):
+        self.m, self.steps, self.rate, self.on = np.zeros(3), 0, 0.5, True
+        self.layers, self.table = [SimpleNamespace(w=np.ones(3))], {"k": np.full(3, 2.0)}
+    def push(self, g):
+        self.m = 0.5 * self.m + g
+        return self.m
+    @property
+    def scaled(self):
+        return self.rate * self.gain
+
+def closure():
+    total, step = np.zeros(3), 1.0
+    def add(x):
+        nonlocal total
+        total = total + step * x
+        return total
+    def set_step(value):
+        nonlocal step
+        step = value
+    return add, set_step
+
+def helper(x):
+    return x * scale + shared
+
+box, scale, shared, host, log = Box(), 2.0, np.arange(3.0), numpy.ones(3), []
+add, set_step = closure()
+host_rng, rng = numpy.random.default_rng(1), np.random.default_rng(2)
+numpy.random.seed(3), random.seed(4)
+"""
+INSIDE = """
+y = y * box.rate | y = y + box.push(y) | y = helper(y) | y = y + add(x) | y = y * box.scaled
+y = y + host | y = y * host.sum() | y = y if box.on else -y | y = y + box.layers[-1].w
+box.steps += 1; y = y / box.steps | box.m += y | box.m, shared = shared, box.m | shared = y + 1
+box.table["k"] = box.table["k"] + x; y = y * box.table["k"] | y = y + sum(box.table.values())
+y = y + host_rng.random(3) | y = y + rng.random(3) | y = y + numpy.random.rand() | log.append(1)
+y = y * random.random() | y = y + len(log) | host[0] += 1 | box.on = not box.on | x += 1
+box.layers.append(SimpleNamespace(w=y)) | box.layers[0].w = y | y = y + getattr(box, "extra", 0)
+y = y + np.random.default_rng(int(scale)).random(3) | box.rate = 0.25 | y = y + arg.m * arg.rate
+"""
+BETWEEN = """
+pass | pass | pass | box.rate += 0.125 | scale += 1 | host += 1 | host = host * 2 | shared += 1
+shared = shared * 2 | shared = box.m | box.on = not box.on | box.m = box.m + 1 | box = Box()
+box.layers[0].w = np.full(3, 5.0) | box.layers.append(SimpleNamespace(w=shared)) | set_step(3.0)
+box.table["j"] = shared | Box.gain += 1 | box.gain = 7 | box.extra = 3 | log.clear() | x = shared
+rng = np.random.default_rng(5) | host_rng.random() | x = x[::-1] | x = x.astype("f4")
+box.steps = 0
+"""
+
+
+def some_of(text, most):
+    choices = text.strip().replace("\n", " | ").split(" | ")
+    return st.lists(st.sampled_from(choices), min_size=1, max_size=most)
+
+
+def history(wrap, inside, between):
+    """Every value that a program has after each call."""
+    space = {"np": np, "numpy": numpy, "random": random, "SimpleNamespace": SimpleNamespace}
+    body = textwrap.indent("\n".join(["global shared", "y = x * 1", *inside, "return y"]), "    ")
+    exec(f"{STATE}\nx = np.arange(1.0, 4)\ndef step(x, arg):\n{body}", space)
+    step, seen = wrap(space["step"]), []
+    for statement in ["pass", "pass", *between, "pass", "pass"]:
+        exec(statement, space)
+        result, box = step(space["x"], space["box"]), space["box"]
+        arrays = [result, box.m, box.layers[0].w, *map(space.get, ("x", "shared", "host"))]
+        seen.append([box.steps, box.on, box.rate, *((a.dtype, a.tolist()) for a in arrays)])
+    return seen
+
+
+@pytest.mark.slow
+@settings(max_examples=400)
+@given(some_of(INSIDE, 4), some_of(BETWEEN, 5))
+def test_stateful_programs_equal_eager(inside, between):
+    with par.ParallelDevice(2), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert history(par.function, inside, between) == history(lambda f: f, inside, between)
+    assert sum("stays eager" in str(warning.message) for warning in caught) <= 1
+
+
+class Adam:
+    def __init__(self, steps):
+        self.steps, self.m, self.v = steps, np.zeros(2), np.zeros(2)
+
+    def update(self, w, g):
+        self.steps += 1
+        self.m, self.v = 0.9 * self.m + 0.1 * g, 0.99 * self.v + 0.01 * g * g
+        return w - self.m / (1 - 0.9**self.steps) / np.sqrt(self.v)
+
+
+def descend(wrap, steps):
+    optimizer, w, traces = Adam(steps), np.ones(2), []
+
+    @wrap
+    def step(w):
+        traces.append(1)
+        return optimizer.update(w, par.grad(lambda w: (w**4).sum())(w))
+
+    return [(w := step(w)).tolist() for _ in range(6)], len(traces)
+
+
+def test_an_optimizer_that_rebinds_its_tensors_is_replayed(device):
+    values, traces = descend(par.function, np.array(0))
+    numpy.testing.assert_allclose(values, descend(lambda f: f, 0)[0])
+    assert traces <= 2
+
+
+def test_a_number_that_it_changes_keeps_it_eager_and_is_named(device):
+    with pytest.warns(UserWarning, match=r"stays eager.*optimizer\.steps") as caught:
+        assert descend(par.function, 0) == descend(lambda f: f, 0)
+    assert len(caught) == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    fill: object
+
+
+def bumped(x):
+    y = np.ascontiguousarray(x)
+    y += 1
+    return y, x
+
+
+def add_twice(a, b):
+    a += 1
+    return a + b
+
+
+def in_place(x):
+    y = x
+    y += 1
+    return x
+
+
+SIGNATURES = {  # a function, and two sets of arguments that it must tell apart
+    "dict order": (
+        lambda parts: np.concatenate(list(parts.values())),
+        lambda: [({"z": np.zeros(1), "a": np.ones(1)},), ({"a": np.ones(1), "z": np.zeros(1)},)],
+    ),
+    "layout": (bumped, lambda: [(np.zeros((2, 2)),), (np.zeros((2, 2)).T,)]),
+    "scalar": (in_place, lambda: [(np.array(1.0),), (np.ones(1)[0],)]),
+    "aliases": (add_twice, lambda: [(numpy.ones(2), numpy.ones(2)), (numpy.ones(2),) * 2]),
+    "types inside": (lambda o: np.full(2, o.fill), lambda: [(Options(1),), (Options(1.0),)]),
+    "signed zero": (lambda s: np.copysign(np.ones(1), s[0]), lambda: [((0.0,),), ((-0.0,),)]),
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_signature_covers(name):
+    f, calls = SIGNATURES[name]
+    with par.ParallelDevice(2):
+        traced = par.function(f)
+        for ours, eager in zip(calls() + calls(), calls() + calls()):
+            assert repr(np.asarray(traced(*ours))) == repr(np.asarray(f(*eager)))
+
+
+def test_the_advice_on_changing_numbers_keeps_the_precision():
+    with par.ParallelDevice(2):
+        scale, w = par.function(lambda w, rate: w * rate), np.ones(2)
+        with pytest.warns(UserWarning, match=r"np\.asarray\(rate, w\.dtype\)"):
+            for step in range(1, 12):
+                assert scale(w, 1 / step).tolist() == [1 / step] * 2
+        assert scale(w, np.asarray(1 / 3, w.dtype)).tolist() == [1 / 3] * 2
