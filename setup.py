@@ -14,6 +14,12 @@ setup(
             include_dirs=[numpy.get_include()],
             extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-ffp-contract=off"],
             optional=True,
-        )
+        ),
+        Extension(
+            "collectives.runtime._libmpi_name",
+            sources=["collectives/runtime/libmpi_name.c"],
+            extra_link_args=["-Wl,-soname,libmpi.so.12"],
+            optional=True,
+        ),
     ]
 )

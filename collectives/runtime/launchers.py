@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import ctypes.util
 import importlib
+import importlib.util
 import os
 import stat
 import sys
@@ -164,11 +165,9 @@ def load_mpi() -> ModuleType:
     try:
         try:
             return _import_mpi()
-        except RuntimeError:
-            # Debian's MPICH has a name for which mpi4py doesn't look.
-            if "MPI4PY_LIBMPI" in os.environ or not (library := ctypes.util.find_library("mpich")):
+        except (ImportError, RuntimeError):
+            if not _load_debians_mpich():
                 raise
-            os.environ["MPI4PY_LIBMPI"] = library
             return _import_mpi()
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(
@@ -178,6 +177,22 @@ def load_mpi() -> ModuleType:
         ) from None
     finally:
         mpi4py.rc.initialize = previous
+
+
+def _load_debians_mpich() -> bool:
+    """Debian calls it libmpich.so.12, but mpi4py's wheel is linked to libmpi.so.12. So load it for
+    its symbols, and an empty library of ours for that name."""
+    library = os.environ.get("MPI4PY_LIBMPI") or ctypes.util.find_library("mpich") or ""
+    name = importlib.util.find_spec("collectives.runtime._libmpi_name")
+    if "libmpich.so" not in library or name is None:
+        return False
+    try:
+        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+    except OSError:
+        return False
+    ctypes.CDLL(name.origin)
+    os.environ["MPI4PY_LIBMPI"] = library
+    return True
 
 
 def _import_mpi() -> ModuleType:

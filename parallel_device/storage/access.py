@@ -5,6 +5,7 @@ import contextlib
 import io
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO, TypeVar
 
 import numpy as np
@@ -38,7 +39,10 @@ class Location:
             self.fs, self.path = LocalFileSystem(), os.path.expanduser(text)
         else:
             try:
-                self.fs, self.path = fsspec.core.url_to_fs(f"{scheme.lower()}://{rest}")
+                connect = partial(fsspec.core.url_to_fs, f"{scheme.lower()}://{rest}")
+                self.fs, self.path = connect()
+                if self.fs.async_impl:  # threads share it, and would see each other's old listings
+                    self.fs, _ = connect(use_listings_cache=False)
             except ImportError as error:
                 raise ImportError(f"{scheme}:// URLs need another package. {error}") from None
             except ValueError as error:

@@ -103,8 +103,7 @@ def require_replaceable(folder: Location) -> None:
     names = folder.names()
     if NAME not in names:
         return
-    with folder.reader(folder.inside(NAME)) as file:
-        ours = FORMAT.encode() in file.read(1 << 20)
+    ours = FORMAT.encode() in folder.fs.cat_file(folder.inside(NAME), start=0, end=1 << 20)
     if not ours and not any(DATA_FILE.fullmatch(name) for name in names):
         raise FileExistsError(
             f"{folder.shown(NAME)} exists and isn't a checkpoint's. Save to another folder."

@@ -58,7 +58,8 @@ def make_each_request_atomic(monkeypatch):
 
     for name in "ls info mkdir rm_file _rm pipe_file cat_file cp_file _open modified".split():
         monkeypatch.setattr(MemoryFileSystem, name, atomic(getattr(MemoryFileSystem, name)))
-    monkeypatch.setattr(MemoryFile, "commit", atomic(MemoryFile.commit))
+    for name in ("write", "commit"):
+        monkeypatch.setattr(MemoryFile, name, atomic(getattr(MemoryFile, name)))
 
 
 @pytest.mark.slow
