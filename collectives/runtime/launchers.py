@@ -277,6 +277,8 @@ def start_mpi(
         try:  # through ctypes, which unlike mpi4py releases the GIL for the watching thread
             provided = ctypes.c_int()
             library = ctypes.CDLL(mpi.__file__)
+            if not hasattr(library, "MPI_Init_thread"):  # see `_load_debians_mpich`
+                library = ctypes.CDLL(None)
             library.MPI_Init_thread(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(provided))
         finally:
             started.set()

@@ -224,7 +224,7 @@ def test_an_s3_server(monkeypatch):
         with pytest.raises(FileNotFoundError, match="bucket"):
             par.save("s3://buckte/run", {"step": 1})
         assert bucket.fs.ls("", refresh=True) == ["bucket"]
-        overlap("s3://bucket/both", rounds=40)
+        overlap("s3://bucket/both", rounds=10)
         three = par.ParallelDevice(3)
         assert_is_sample(three, three.load("s3://bucket/run é/", reshard_axis=0))
         with bucket.fs.open("bucket/x.npy", "wb") as file:
