@@ -69,7 +69,7 @@ def compare(device: par.ParallelDevice, widths: list[int], batch: int) -> None:
     host = [rng.normal(0, 0.05, shape).astype(np.float32) for shape in shapes]
     data = rng.normal(size=(batch, widths[0])).astype(np.float32), rng.integers(10, size=batch)
     params, (x, y), traced = device.replicate(host), device.shard(data), par.function(step)
-    own_x, own_y = device.unpack((x, y))[0]
+    own_x, own_y = (np.array_split(each, comm.size)[comm.rank] for each in data)
     calls = [
         lambda: by_hand(host, own_x, own_y, batch),
         lambda: step(params, x, y, batch),

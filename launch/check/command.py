@@ -104,7 +104,7 @@ def main(arguments: Sequence[str]) -> int:
     if compared:
         print(
             f"OK: on {count} devices, {compared} value{'s' * (compared != 1)} that left the "
-            "device, or that the script printed or saved, equal the serial run's up to rounding, "
+            "device or were saved, and the printed text, equal the serial run's up to rounding, "
             "and replicated tensors are the same on all."
         )
     else:

@@ -40,6 +40,7 @@ def of_array(value: object) -> Json:
         facts["digest"] = _digest(array.astype(np.int64).tobytes())
     elif np.real(array).dtype.itemsize < 8:
         facts["single"] = True
+        facts["eps"] = float(np.spacing(np.real(array).dtype.type(1)))
     flat = _as_floats(array)
     picks = flat[np.linspace(0, flat.size - 1, min(flat.size, SAMPLES)).astype(np.intp)].tolist()
     if flat.size > SAMPLES:

@@ -52,7 +52,7 @@ def line_of(key: Key) -> str:
 
 def _rounding(a: Event, b: Event, size: Any, scale: float) -> Any:
     eps = np.finfo(np.float32 if a["single"] or b["single"] else np.float64).eps
-    return np.sqrt(eps) * size + 64 * eps * max(scale, 1)
+    return np.sqrt(max(eps, a.get("eps", 0))) * size + 64 * eps * max(scale, 1)
 
 
 def _contrast_texts(a: Event, b: Event) -> tuple[str, str] | None:
@@ -133,11 +133,8 @@ class Comparison:
         self.skipped[reason][line_of(key)] = None
 
     def count_results(self) -> int:
-        """Plain words, such as "done", are no result; nor is the text of a counted tensor."""
-        read = {key[2:-1] for key in self.compared if key[0] == "read"}
-        texts = {key for key in self.compared if key[0] == "text"}
-        own = [key for key in texts if self._serial[key]["values"] and key[2:-1] not in read]
-        return len(self.compared - texts) + len(own)
+        """Text doesn't count: it shows either a value that does, or none of the devices'."""
+        return sum(key[0] != "text" for key in self.compared)
 
     def differences(self) -> Iterator[Difference]:
         """In the order of the program."""
@@ -188,6 +185,8 @@ class Comparison:
                     f"{what}{turn} differs: {found[0]} on one device, and {found[1]} on "
                     f"{self._devices}.\nLook before this line for a forgotten or doubled "
                     "all_reduce, a mean of the devices' means, or a division by a local length."
+                    + " A shard's shape is local too."
+                    * ("text" in event)
                 )
             break
         return ""

@@ -59,6 +59,28 @@ def _entropy(device: BaseParallelDevice, rows: Sequence[Row]) -> list[int]:
     return [first] * len(rows)
 
 
+def _linked_copy(originals: list[Any]) -> np.random.BitGenerator:
+    """A copy of equal bit generators. Setting its state, or advancing it, does so for them all."""
+    kind = type(originals[0])
+
+    def set_state(self: np.random.BitGenerator, state: object) -> None:
+        for each in (self, *originals):
+            kind.state.__set__(each, state)
+
+    def advance(self: np.random.BitGenerator, delta: int) -> np.random.BitGenerator:
+        set_state(self, copy.deepcopy(originals[0]).advance(delta).state)
+        return self
+
+    members = {
+        "state": property(lambda self: originals[0].state, set_state),
+        "advance": advance,
+        "__reduce__": lambda self: originals[0].__reduce__(),
+    }
+    linked = type(kind.__name__, (kind,), members)(copy.deepcopy(originals[0].seed_seq))
+    kind.state.__set__(linked, originals[0].state)
+    return linked
+
+
 class Generator:
     """A NumPy Generator (or RandomState) on each component, with that class's methods."""
 
@@ -86,6 +108,8 @@ class Generator:
             return lambda *args, **kwargs: self._draw(name, args, kwargs)
         if self._streams.varying:
             raise varying_error(f"A generator's {name}")
+        if name == "bit_generator":
+            return _linked_copy([stream.bit_generator for stream in self._streams.values])
         return copy.deepcopy(attribute)
 
     def _draw(self, name: str, args: Args, kwargs: Kwargs) -> PyTree:

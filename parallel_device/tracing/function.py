@@ -171,7 +171,14 @@ class TracedFunction:
         self, call: Call, audited: Recording | None = None
     ) -> Callable[[], PyTree] | None:
         try:
-            slots = Reach(self._f, call.args, call.kwargs).slots
+            reach = Reach(self._f, call.args, call.kwargs)
+            slots = reach.slots
+            if "id" in reach.builtins:
+                raise NotReplayable("calls id(), and a replay may get other objects. Pass an index")
+            if call.hosts and "ndarray" in reach.words and {"isinstance", "type"} & reach.builtins:
+                raise NotReplayable(
+                    "tests for ndarray, and would get tensors for its host arrays. Pass tensors"
+                )
             if call.aliases(_host_arrays(slots)):
                 raise NotReplayable(
                     "is given a host array that it also uses by name. Pass a tensor"

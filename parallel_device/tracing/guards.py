@@ -123,7 +123,11 @@ class Guard:
         if len(holders := [*dict.fromkeys(holders)]) > 1:
             identities = ", ".join(f"id({holder})" for holder in holders)
             code.add(f"if len({{{identities}}}) < {len(holders)}: return 'which lists are one'")
-        tensors = ", ".join(variables[slot] for slot in slots if slot.kind is Kind.TENSOR)
+        names = [variables[slot] for slot in slots if slot.kind is Kind.TENSOR]
+        if len(names) > 1:
+            identities = ", ".join(f"id({name})" for name in names)
+            code.add(f"if len({{{identities}}}) < {len(names)}: return 'which tensors are one'")
+        tensors = ", ".join(names)
         code.add(f"return [{tensors}], [{', '.join(variables[slot] for slot in wanted)}]")
         self.check: Callable[[Args, Kwargs], str | tuple[list[ParallelTensor], list[object]]]
         self.check = code.compile("check")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 from functools import lru_cache
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Use(IntEnum):
@@ -29,6 +29,7 @@ class Names(NamedTuple):
 _APPENDS = ("append", "extend")
 _MEASURES = ("shape", "ndim", "size", "dtype")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR")
+_BUILD_CLASSES = ("LOAD", "BUILD_TUPLE")  # what comes before the test of an `except`
 _NOISE = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP", "MAKE_CELL", "LOAD_CLOSURE")
 
 
@@ -64,6 +65,24 @@ def raise_use(uses: dict[str, Use], name: str, use: Use) -> None:
 
 
 @lru_cache(maxsize=4096)
+def is_in_try(code: CodeType, offset: int) -> bool:
+    """Whether this code may catch an exception from the instruction at this offset."""
+    bytecode: Any = dis.Bytecode(code)
+    steps, seen = [step for step in bytecode if step.opname not in _NOISE], set()
+    while entry := next((e for e in bytecode.exception_entries if e.start <= offset < e.end), None):
+        if (offset := entry.target) in seen:
+            break
+        seen.add(offset)
+        handler = [step.opname for step in steps if step.offset >= offset]
+        if handler[0] == "PUSH_EXC_INFO":  # an `except`, a `finally` or a `with`
+            first_test = next(name for name in handler[1:] if not name.startswith(_BUILD_CLASSES))
+            suppresses = first_test == "WITH_EXCEPT_START" and "suppress" in code.co_names
+            if suppresses or first_test in ("CHECK_EXC_MATCH", "POP_TOP"):
+                return True
+    return False
+
+
+@lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     names = Names({}, {}, set(), set(), set())
     for inner in _codes(code):
@@ -78,6 +97,8 @@ def names_in(code: CodeType) -> Names:
                 names.imports.add(name)
                 for part in name.split(".")[1:]:
                     raise_use(names.attributes, part, Use.ANY)
+            elif kind == "COMPARE_OP" and name in ("==", "!="):
+                raise_use(names.attributes, "__eq__", Use.ANY)
             elif kind == "MATCH_CLASS":  # it reads attributes that it doesn't name
                 raise_use(names.attributes, "__dict__", Use.ANY)
             if kind in ("STORE_GLOBAL", "DELETE_GLOBAL"):

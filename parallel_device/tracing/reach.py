@@ -9,14 +9,17 @@ are paths and not objects: `model.layers[0].w` is whatever is there at the next 
 import argparse
 import dataclasses
 import functools
+import gc
 import io
 import logging
 import queue
 import sys
+import threading
 import types
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -55,7 +58,7 @@ _REFLECTION = frozenset(
 )
 # Special methods that an ordinary use of an object doesn't call.
 _UNCALLED = frozenset(
-    "__init__ __new__ __post_init__ __del__ __repr__ __str__ __getstate__ __setstate__ __reduce__ "
+    "__init__ __new__ __post_init__ __del__ __repr__ __getstate__ __setstate__ __reduce__ "
     "__init_subclass__ __replace__".split()
 )
 SEEDING = frozenset(("seed", "set_state", "setstate"))
@@ -65,6 +68,12 @@ _NAMESPACES = (object, types.SimpleNamespace, argparse.Namespace)
 _WRAPPERS = (
     *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial),
     *(functools.partialmethod, functools.cached_property, property, staticmethod, classmethod),
+)
+_VIEWS: tuple[type, ...] = (
+    types.MappingProxyType,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
 )
 _WRAPPED = ("__wrapped__", "__func__", "__self__", "func", "args", "keywords", "fget", "fset")
 _SEEDED_BY_THE_OS = (np.random.default_rng, np.random.RandomState, np.random.SeedSequence)
@@ -82,6 +91,8 @@ def _source_is_stateless(namespace: Mapping[str, Any]) -> bool:
 
 
 def _is_users(kind: type) -> bool:
+    if kind.__module__ == "builtins":  # where `exec` and `type` may also put one
+        return "__dict__" in vars(kind) and "__weakref__" in vars(kind)
     module = sys.modules.get(kind.__module__)
     stateless = _source_is_stateless(vars(module)) if module else _is_stateless(kind.__module__)
     return not stateless or dataclasses.is_dataclass(kind)
@@ -105,6 +116,7 @@ class Reach:
         self.attributes: dict[str, Use] = {}
         self.variables: dict[tuple[int, str], Use] = {}  # by the id of their cell or their globals
         self.words: set[str] = set()  # every name in the code
+        self.builtins: set[str] = set()
         self._called_bare: set[str] = set()
         while True:
             known = dict(self.attributes), dict(self.variables), len(self.words)
@@ -166,6 +178,9 @@ class Reach:
             slot.kind, slot.expected = Kind.ALIAS, self._first[id(value)]
         elif snapshot := contents.snapshot_of(value):
             self._watch_contents(slot, snapshot)
+            if kind is set or (kind is np.ndarray and value.dtype == object):
+                for item in value if kind is set else value.flat:
+                    self._hold(f"an item of {slot.path}", item)
         else:
             if isinstance(value, list | tuple | deque | dict):
                 slot.kind, slot.expected = Kind.CONTAINER, keys_of(value)
@@ -248,10 +263,12 @@ class Reach:
             if not stateless or callable(value):
                 self._add(name, Access.ATTRIBUTE, cell, "cell_contents", value, use)
         if stateless:
+            self._hold(function.__name__, getattr(function, "registry", None))  # singledispatch's
             return
         for name, use in names.attributes.items():
             raise_use(self.attributes, name, use)
         self.words.update(names.variables, names.attributes)
+        self.builtins |= names.variables.keys() - namespace.keys() - {*code.co_freevars}
         self._called_bare |= names.called_bare
         for name, use in names.variables.items():
             if name not in code.co_freevars and (
@@ -309,16 +326,23 @@ class Reach:
                 )
                 is_code = isinstance(member, types.FunctionType | staticmethod | classmethod)
                 if name.startswith("__") and called and is_code and not generated:
-                    self._visit(member, f"{base.__name__}.{name}")
+                    self._add(f"{base.__name__}.{name}", Access.ENTRY, namespace, name, member)
+            for field in dataclasses.fields(base) if dataclasses.is_dataclass(base) else ():
+                if constructed and field.default_factory is not dataclasses.MISSING:
+                    self._hold(f"the default of {field.name}", field.default_factory)
 
     def _visit_object(self, value: Any, path: str) -> None:
         kind = type(value)
         for name in _WRAPPED:
-            if name != "__self__" or not isinstance(getattr(value, name, None), types.ModuleType):
+            if name != "__self__" or not isinstance(read_attribute(value, name), types.ModuleType):
                 if isinstance(value, _WRAPPERS) or (name == "__wrapped__" and callable(value)):
                     self._hold(path, read_attribute(value, name))
         if isinstance(value, weakref.ref):
             self._hold(path, value())
+        if isinstance(value, _VIEWS):
+            self._hold(path, gc.get_referents(value)[0])
+        if isinstance(value, threading.local | ContextVar):
+            raise NotReplayable(f"uses {path}, whose value depends on the caller. Pass that value")
         if isinstance(value, _WRAPPERS):
             return
         if kind.__module__.startswith("parallel_device"):  # only what the user has put there
@@ -328,6 +352,7 @@ class Reach:
         # A library's methods, which are not read, may use any attribute.
         libraries = [b for b in kind.__mro__ if not _is_users(b) and b not in _NAMESPACES]
         everything = self._reflects or any(b.__module__ not in ("abc", "typing") for b in libraries)
+        everything |= dataclasses.is_dataclass(kind) and "__eq__" in self.words
         if isinstance(namespace := read_attribute(value, "__dict__"), dict):
             self._watch_held(f"the attributes of {path}", namespace, len)
             self._visit_namespace(value, namespace, path, everything)

@@ -1,5 +1,6 @@
 """The layer that records a call as a list of steps."""
 
+import sys
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.backend import Shape, on_gpu, user_line
+from collectives.backend import Shape, is_ours, on_gpu, user_line
 from parallel_device.core.arguments import find, substitute, tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import Layer, Scope, Stack
@@ -18,6 +19,7 @@ from parallel_device.core.state import PerDevice
 from parallel_device.core.tensor import ParallelTensor, version_of
 from parallel_device.core.types import WEAK, Args, Form, Kwargs, Part, PyTree
 from parallel_device.tracing import contents
+from parallel_device.tracing.names import is_in_try
 
 Operand = ParallelTensor | PerDevice[Any]
 
@@ -90,6 +92,7 @@ class Tracer(Layer):
         self.scope = Scope()
         self._streams = _global_streams()
         self._count = 0
+        self._caller = id(sys._getframe(1))  # which will call the traced function
         self._errors = np.geterr()
 
     def define(self, item: Operand, prefix: str = "v", **facts: Any) -> Variable:
@@ -170,6 +173,8 @@ class Tracer(Layer):
     ) -> Any:
         if self.obstacle:
             return descend(below, device, op, args, kwargs)
+        if self._may_be_caught():
+            self.give_up("has an op inside a `try`", "Catch the exception outside the function")
         found = find((args, kwargs), [])
         reads = [self.value_of(item) for item in found]
         recorded, named = self.template((args, kwargs))
@@ -210,6 +215,15 @@ class Tracer(Layer):
             step.once = all(tensor.replicated for tensor in tensors_in((found, result)))
         self.steps.append(step)
         return result
+
+    def _may_be_caught(self) -> bool:
+        """Whether the traced code could handle an exception from the current op."""
+        frame = sys._getframe(1)
+        while frame.f_back is not None and id(frame) != self._caller:
+            if not is_ours(frame) and is_in_try(frame.f_code, frame.f_lasti):
+                return True
+            frame = frame.f_back
+        return False
 
     def _is_dynamic(self, op: Op, args: Args, kwargs: Kwargs, reads: list[Variable]) -> bool:
         """Whether the result's shape can differ between calls with one signature."""

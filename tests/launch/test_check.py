@@ -66,7 +66,7 @@ def test_check_finds_what_a_replay_freezes(tmp_path, unseen):
 
 
 def test_check_never_says_ok_about_nothing(tmp_path):
-    job = cli("check", write_script(tmp_path, OPENING + "    print('done', x)"))
+    job = cli("check", write_script(tmp_path, OPENING + "    print('Experiment 1.5', x)"))
     assert job.status == 3 and "INCONCLUSIVE" in job.out and "OK" not in job.out, job
 
 
@@ -84,5 +84,5 @@ def test_check_passes_what_a_right_program_prints_and_saves(tmp_path):
 """
     script = write_script(tmp_path, OPENING + code)
     job = cli("check", script, cwd=tmp_path)
-    assert job.status == 0 and "6 values" in job.out and job.out.count("Could not") == 2, job
+    assert job.status == 0 and "5 values" in job.out and job.out.count("Could not") == 2, job
     assert line_with(script, "CLOCK") in job.out and line_with(script, "RANKS") in job.out

@@ -44,7 +44,11 @@ def test_ctrl_c_at_any_point_leaves_the_device_usable(call):
 @pytest.mark.parametrize(("call", "succeeding"), [("np.sqrt(x)", 0), ("device.run(np.sqrt, x)", 1)])
 def test_a_thread_that_fails_to_start_leaves_the_device_usable(monkeypatch, call, succeeding):
     device, start, started = par.ParallelDevice(4, timeout=5), threading.Thread.start, []
-    space = {"np": np, "device": device, "x": device.pack([np.full(500_000, 4.0)] * 4, copy=False)}
+    space = {
+        "np": np,
+        "device": device,
+        "x": device.pack(list(np.full((4, 500_000), 4.0)), copy=False),
+    }
 
     def start_some(thread):
         if len(started) == succeeding:

@@ -72,3 +72,15 @@ def test_run_keeps_nothing():
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept < 8 << 20
+
+
+@pytest.mark.host_only
+def test_a_generators_state_can_be_restored_and_advanced(device):
+    draws = []
+    for rng in (np.random.default_rng(0), numpy.random.default_rng(0)):
+        state = rng.bit_generator.state
+        rng.random()
+        rng.bit_generator.state = state
+        rng.bit_generator.advance(5)
+        draws.append(rng.random(3))
+    assert_holds(device, draws[0], [draws[1]] * device.size)

@@ -179,3 +179,51 @@ def test_the_advice_on_changing_numbers_keeps_the_precision():
             for step in range(1, 12):
                 assert scale(w, 1 / step).tolist() == [1 / step] * 2
         assert scale(w, np.asarray(1 / 3, w.dtype)).tolist() == [1 / 3] * 2
+
+
+ROUTES = {  # state, an expression of it, and a change
+    "view": ("d = {'k': 1.0}; v = d.values()", "sum(v)", "d['k'] = 2.0"),
+    "proxy": ("d = {'k': 1.0}; v = MappingProxyType(d)", "v['k']", "d['k'] = 2.0"),
+    "set": ("v = {a}", "sum(each.k for each in v)", "a.k = 2.0"),
+    "object array": ("v = numpy.array([a])", "v[0].k", "a.k = 2.0"),
+    "overload": ("v = singledispatch(abs); v.register(A, lambda _: a.k)", "v(A())", "a.k = 2.0"),
+    "equality": ("D = make_dataclass('D', 'n'); v, w = D(1), D(1)", "(v == w)", "v.n = 2"),
+    "special method": ("A.__call__ = lambda _: 1.0", "a()", "A.__call__ = lambda _: 2.0"),
+    "attribute dict": ("v = AttributeDict(k=1.0)", "v.k", "v['k'] = 2.0"),
+    "identity": ("v = np.ones(2)", "(2.0 if x is v else 1.0)", "x = v"),
+    "id": ("v = np.ones(2); d = {id(x): 1.0, id(v): 2.0}", "d[id(x)]", "x = v"),
+    "thread-local": ("v = local(); v.k = 1.0", "v.k", "v.k = 2.0"),
+    "try": ("", "regular(np.diag(x))", "x = -x"),
+}
+COMMON = """
+from dataclasses import make_dataclass
+from functools import singledispatch
+from threading import local
+from types import MappingProxyType
+class A:
+    k = 1.0
+class AttributeDict(dict):
+    __getattr__ = dict.__getitem__
+def regular(m):
+    try:
+        with np.errstate(all="ignore"):
+            np.linalg.cholesky(m)
+    except np.linalg.LinAlgError:
+        return 2.0
+    return 1.0
+a, x = A(), np.ones(2)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:par.function")
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_change_is_seen_through(route):
+    state, expression, change = ROUTES[route]
+    with par.ParallelDevice(2):
+        exec(
+            f"{COMMON}{state}\nf = lambda x: x * {expression}", space := {"np": np, "numpy": numpy}
+        )
+        traced = par.function(space["f"])
+        before = [traced(space["x"]).tolist() for _ in range(2)]
+        exec(change, space)
+        assert traced(space["x"]).tolist() == space["f"](space["x"]).tolist() != before[1]
