@@ -324,6 +324,7 @@ class Reach:
                 generated = (
                     getattr(getattr(member, "__code__", None), "co_filename", "") == "<string>"
                 )
+                generated = generated and dataclasses.is_dataclass(base)
                 is_code = isinstance(member, types.FunctionType | staticmethod | classmethod)
                 if name.startswith("__") and called and is_code and not generated:
                     self._add(f"{base.__name__}.{name}", Access.ENTRY, namespace, name, member)
