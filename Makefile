@@ -54,14 +54,16 @@ test-sanitize: .venv/ready
 /usr/bin/mpiexec.openmpi /usr/bin/mpiexec.mpich:
 	apt-get update -qq && apt-get install -y -qq --no-install-recommends openmpi-bin mpich
 
-test-long: .venv-long/ready test-sanitize /usr/bin/mpiexec.openmpi /usr/bin/mpiexec.mpich
+test-long: .venv-long/ready .venv-openmpi/ready test-sanitize /usr/bin/mpiexec.openmpi /usr/bin/mpiexec.mpich
 	$(LONG)/python $(PYTEST) -m long
 	$(call on_ranks,$(BIN),3) -m long tests/collectives/test_faults.py
 
 bench: .venv/ready .venv-openmpi/ready .venv-intel/ready
 	$(BIN)/python benchmarks/collectives_vs_mpi.py .venv .venv-openmpi .venv-intel
+	$(BIN)/python benchmarks/tensors_vs_mpi.py .venv .venv-openmpi .venv-intel
 	$(BIN)/parallel-device run -n 2 benchmarks/training_step.py
 	$(BIN)/python benchmarks/one_process.py --large
+	benchmarks/two_hosts.sh
 
 .venv/ready: PACKAGES = -e ".[mpich,dev]"
 .venv-openmpi/ready: PACKAGES = -e ".[openmpi]" pytest pytest-mpi hypothesis

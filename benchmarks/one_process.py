@@ -37,6 +37,13 @@ def ops(device: par.ParallelDevice) -> None:
         lambda: [np.tanh(a) for a in large],
         lambda: np.tanh(y),
     )
+    a, b = small
+    ratio(
+        "all_reduce, time over an add and a copy's",
+        lambda: par.all_reduce(x),
+        lambda: (a + b).copy(),
+    )
+    ratio("shift, time over two copies'", lambda: par.shift(x), lambda: (b.copy(), a.copy()))
     nest = [device.pack(small) for _ in range(100)]
     ratio(
         "all_reduce of a nest of 100, time over 100 calls'",

@@ -27,6 +27,7 @@ from collectives.core.arguments import axis_in, integer, partition
 from collectives.core.call import Call, Header, Settings, hash_of, make_call, rejected_call
 from collectives.core.kinds import Collective
 from collectives.core.plan import Index, along, split_bounds, with_length
+from collectives.core.prepared import Request, hashable, request_for
 from collectives.errors import distance_from_cause, first_cause, name_ranks
 from collectives.multi_rank import MultiRankCommunicator
 from collectives.runtime import launchers
@@ -43,6 +44,7 @@ from collectives.source import (
     warn,
 )
 from collectives.transports import shm
+from collectives.transports.base import FastPaths
 from collectives.workers import WorkerPool
 
 __all__ = [
@@ -52,7 +54,11 @@ __all__ = [
     "Call",
     "Collective",
     "Header",
+    "FastPaths",
+    "Request",
     "Settings",
+    "hashable",
+    "request_for",
     "hash_of",
     "kinds",
     "make_call",

@@ -1,9 +1,10 @@
-"""The Communicator. Each method tries the transport's fast path, and else asks the executor."""
+"""The Communicator. Each method tries a fast path, then a prepared call, then the executor."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from collectives import settings
@@ -13,6 +14,7 @@ from collectives.core.asynchronous import AsyncQueue, Pending
 from collectives.core.call import bare_call, make_call
 from collectives.core.executor import Executor
 from collectives.core.point_to_point import PointToPoint
+from collectives.core.prepared import hashable, request_for
 
 
 class Communicator:
@@ -59,6 +61,11 @@ class Communicator:
     def _execute(
         self, kind: kinds.Collective, x: object, out: Array | None = None, **settings: object
     ) -> Any:
+        if isinstance(x, np.number | float):
+            x = np.asarray(x)
+        results = self._executor.try_prepared(request_for(kind, settings), [x], out)
+        if results is not NotImplemented:
+            return results[0]
         call = make_call(kind, self._group.process_index, self._group.size, x, settings, out)
         return self._executor.execute([call])[0]
 
@@ -123,13 +130,25 @@ class Communicator:
         return result
 
     def all_to_all(
-        self, x: ArrayLike, split_axis: int = 0, concat_axis: int = 0, *, out: Array | None = None
+        self,
+        x: ArrayLike,
+        split_axis: int = 0,
+        concat_axis: int = 0,
+        *,
+        out: Array | None = None,
+        sizes: Sequence[int] | None = None,
     ) -> Array:
-        """Every rank splits `x`, and rank i concatenates all the pieces number i."""
-        result = self._fast.all_to_all(x, split_axis, concat_axis, out)
-        if result is NotImplemented:
-            return self._execute(kinds.ALL_TO_ALL, x, out, axis=split_axis, concat_axis=concat_axis)
-        return result
+        """Every rank splits `x`, and rank i concatenates all the pieces number i.
+
+        `sizes[j]` is the length of this rank's piece for rank j, which need not know it. Without
+        them the pieces are np.array_split's.
+        """
+        if sizes is None:
+            result = self._fast.all_to_all(x, split_axis, concat_axis, out)
+            if result is not NotImplemented:
+                return result
+        settings = {"axis": split_axis, "concat_axis": concat_axis, "sizes": hashable(sizes)}
+        return self._execute(kinds.ALL_TO_ALL, x, out, **settings)
 
     def barrier(self) -> None:
         """Return once every rank has called it."""

@@ -9,20 +9,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-import numpy as np
-
 from collectives.arrays.devices import Array, Device
 from collectives.communicator import Communicator
 from collectives.core import kinds
 from collectives.core.call import Call, bare_call, rejected_call
 from collectives.core.executor import Executor, Results
 from collectives.core.point_to_point import PointToPoint
+from collectives.core.prepared import Request
 from collectives.core.rendezvous import LocalRendezvous
 from collectives.errors import MismatchError
 from collectives.progress.call_lock import PythonCallLock
 from collectives.progress.group import nested_call_error
 from collectives.progress.threads import Worker
 from collectives.source import user_line
+from collectives.transports.base import FastPaths
 from collectives.workers import WorkerPool
 
 T = TypeVar("T")
@@ -116,10 +116,16 @@ class MultiRankCommunicator:
             return self._executor.execute(calls)
         return [self._rendezvous.execute(self.ranks[0], calls[0])]
 
-    def try_all_reduce(self, x: object, op: object, out: object, note_hash: int) -> np.ndarray:
-        """The transport's fast path, which may return NotImplemented; on shared memory that is
-        `fast_all_reduce` in csrc/shm_communicator.c. Every process must hold one rank."""
-        return self._executor.fast_paths.all_reduce(x, op, out, note_hash)
+    @property
+    def fast_paths(self) -> FastPaths:
+        """The transport's. Every process must hold one rank."""
+        return self._executor.fast_paths
+
+    def try_prepared(self, request: Request, xs: Sequence[object]) -> Results:
+        """A prepared call, with an array for each local rank. It may return NotImplemented."""
+        if self._run_lock.locked or self._rendezvous:
+            return NotImplemented
+        return self._executor.try_prepared(request, xs)
 
     def barrier(self, name: str, notes: Sequence[str]) -> None:
         """It raises MismatchError unless all ranks' notes are equal."""

@@ -1,11 +1,16 @@
 """Which arrays may travel, and the dtype rules of reductions."""
 
-from collections.abc import Sequence
-from functools import cache
+import contextvars
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 
 from collectives.arrays.devices import Array, device_of_array, host_array, on_gpu
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 UFUNCS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum", "mean": "add"}
 BFLOAT16_CODE = ord("V") << 8 | 2
@@ -63,12 +68,27 @@ def reduction_dtypes(dtype: np.dtype, op: str) -> tuple[np.dtype, np.dtype]:
     return dtype, dtype
 
 
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
+
+def quietly(function: Callable[P, T]) -> Callable[P, T]:
+    """Without floating-point warnings: one that raised on a single rank would strand the others.
+    Unlike `np.errstate`, this can't be left switched on by Ctrl-C."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return _QUIET.copy().run(function, *args, **kwargs)
+
+    return call
+
+
+@quietly
 def fold(pieces: Sequence[Array], op: str, out: Array) -> Array:
     """Reduce `pieces` in order into `out`, which may be the first or second of them."""
     device = device_of_array(out)
     ufunc = getattr(device.xp, UFUNCS[op])
-    # A floating-point warning that raised on one rank alone would strand the others.
-    with device.scope(), np.errstate(all="ignore"):
+    with device.scope():
         total, *others = (piece.astype(out.dtype, copy=False) for piece in pieces)
         for piece in others:
             total = ufunc(total, piece, out=out)
@@ -77,11 +97,12 @@ def fold(pieces: Sequence[Array], op: str, out: Array) -> Array:
     return out
 
 
+@quietly
 def finish(total: Array, op: str, count: int, dtype: np.dtype) -> Array:
     """The result of `op` from what `count` ranks accumulated. `total` may be overwritten."""
     if op != "mean" and total.dtype == dtype:
         return total
-    with device_of_array(total).scope(), np.errstate(all="ignore"):
+    with device_of_array(total).scope():
         if op == "mean":
             total /= count
         return total.astype(dtype, copy=False)

@@ -58,6 +58,18 @@ def permutation(pairs: Iterable[Iterable[int]], size: int) -> RankLists:
     return tuple(sorted(rows))
 
 
+def piece_sizes(sizes: Iterable[int], count: int, length: int) -> tuple[int, ...]:
+    if not np.iterable(sizes):
+        raise TypeError(f"sizes must be a length for each of {count} ranks, not {sizes!r}.")
+    lengths = tuple(integer(each, "each of sizes") for each in sizes)
+    if len(lengths) != count or min(lengths) < 0 or sum(lengths) != length:
+        raise ValueError(
+            f"sizes must be {count} lengths, none negative, that add up to the {length} of the "
+            f"axis that is split; not {list(lengths)}."
+        )
+    return lengths
+
+
 def check_out(out: object) -> None:
     if not isinstance(out, np.ndarray) and not on_gpu(out):
         raise TypeError(f"out must be an array, not {type(out).__name__}.")

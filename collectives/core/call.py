@@ -70,6 +70,11 @@ def _checked(kind: Collective, size: int, ndim: int | None, given: Settings) -> 
     return given
 
 
+def _checked_sizes(given: Settings, rank: int, size: int, shape: Shape) -> tuple[int, ...]:
+    count = next((len(group) for group in given.get("groups") or () if rank in group), size)
+    return arguments.piece_sizes(given["sizes"], count, shape[given["axis"]])
+
+
 def make_call(
     kind: Collective,
     rank: int,
@@ -96,6 +101,8 @@ def make_call(
         else:
             model = array = dtypes.as_array(x)
         given = _checked(kind, size, None if array is None else array.ndim, given)
+        if given.get("sizes") is not None and array is not None:
+            given["sizes"] = _checked_sizes(given, rank, size, array.shape)
     except (TypeError, ValueError, OverflowError) as error:
         return rejected_call(name, error)
     if model is None or not dtypes.is_numeric(model.dtype):

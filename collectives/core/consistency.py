@@ -110,6 +110,12 @@ def _require_fitting_shapes(plan: Plan) -> None:
     for group in plan.header.groups or [range(plan.size)]:
         shapes = [[n for i, n in enumerate(plan.shapes[rank]) if i != axis] for rank in group]
         _require_equal("shape", shapes, advice)
+        if plan.kind.splits and plan.split_axis != axis:
+            _require_equal(
+                "sizes",
+                [plan.lengths(rank) for rank in group] if plan.has_sizes else [()],
+                "They may differ only if the pieces are joined along the axis that is split.",
+            )
 
 
 def _describe(rank: int, record: Record, fault: Exception | None, common: set[str]) -> str:
@@ -121,7 +127,7 @@ def _describe(rank: int, record: Record, fault: Exception | None, common: set[st
     parts = ["[" + ", ".join(own + ["..."] * (len(own) < len(items))) + "]"] if items else []
     if header.dtype is not None and (not header.kind.from_root or header.root == rank):
         parts.append(f"{header.dtype.name} of shape {header.shape}")
-    for setting in SETTINGS:
+    for setting in (*SETTINGS, "sizes"):
         if (value := getattr(header, setting)) is not None:
             parts.append(f"{header.kind.axis_name if setting == 'axis' else setting}={value!r}")
     return f"{', '.join(parts) or 'nothing'} to {header.name}"

@@ -90,6 +90,13 @@ def move_pieces(plan: Plan, calls: Sequence[Call], ranks: range, backend: Backen
     ]
 
 
+def execute(plan: Plan, calls: Sequence[Call], ranks: range, backend: Backend) -> Results:
+    """A plan on which the ranks have agreed."""
+    if plan.is_full_reduction:
+        return reduce_fully(plan, calls, ranks, backend, None)
+    return move_pieces(plan, calls, ranks, backend)
+
+
 def _reduced(plan: Plan, stack: Array) -> Array:
     device = device_of_array(stack)
     with device.scope():

@@ -1,4 +1,4 @@
-"""The executor: the one path that every collective takes, unless a fast path has done it.
+"""The executor: the one path that every collective takes, unless it is fast or prepared.
 
 It makes a call for all of a process's ranks at once. A communicator has one such rank. A device has
 one for each component, and so a single thread can drive them all.
@@ -16,6 +16,7 @@ from collectives.core.arguments import integer
 from collectives.core.call import Call, Header, bare_call, hash_of, rejected_call
 from collectives.core.kinds import ALL_GATHER_JSON, END_OF_RUN, REJECTED
 from collectives.core.plan import Plan, uniform_plan
+from collectives.core.prepared import PreparedCalls, Request
 from collectives.errors import MismatchError, PeerError, name_ranks
 from collectives.progress.control import Cause
 from collectives.progress.group import Process, ProcessGroup
@@ -51,6 +52,10 @@ class Rejected(Exception):
         return min(self.errors, key=lambda error: isinstance(error, MismatchError))
 
 
+def _decline(request: Request, xs: Sequence[Any], out: Any = None) -> Results:
+    return NotImplemented
+
+
 class Executor:
     """Runs the collectives of one process group. Making one is a collective of those processes."""
 
@@ -79,6 +84,8 @@ class Executor:
         self.transport, self._host = transport, HostBackend(self.group, transport)
         profiling = profile.timeline is not None  # only the executor records calls
         self.fast_paths: FastPaths = Transport.fast_paths if profiling else transport.fast_paths
+        prepared = PreparedCalls(self.group, transport, self._host)
+        self.try_prepared = _decline if profiling else prepared.execute
 
     def _drop_transport(self) -> None:
         if not self.group.lock.locked:  # unmap the shared memory now, not at a later collection
@@ -260,10 +267,7 @@ class Executor:
         if plan is None:
             has_values = calls[0].header.kind is ALL_GATHER_JSON
             return [self._gather([c.value for c in calls]) if has_values else None] * len(calls)
-        backend, ranks = self._backend(calls, on_gpus), self.group.local_ranks
-        if plan.is_full_reduction:
-            return execution.reduce_fully(plan, calls, ranks, backend, None)
-        return execution.move_pieces(plan, calls, ranks, backend)
+        return execution.execute(plan, calls, self.group.local_ranks, self._backend(calls, on_gpus))
 
     def _profiled(self, calls: Sequence[Call]) -> Results:
         """With a barrier first, so that waiting is timed apart from transfer."""

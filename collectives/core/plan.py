@@ -46,6 +46,7 @@ class Plan:
         self._stacks = self.kind.gathers and not header.shape
         self.shapes = [(1,) if self._stacks else each.shape for each in headers]
         self._sizes = [each.sizes for each in headers]
+        self.has_sizes = any(self._sizes)
         self.op, self.root = header.op or "", header.root or 0
         self.input_dtype = self.accumulator = self.dtype = header.dtype
         if self.kind.reduces:
@@ -55,12 +56,20 @@ class Plan:
         # Whole arrays, over all ranks: what a backend's own `all_reduce` does.
         self.is_full_reduction = self.kind.reduces and not self.kind.splits and not header.groups
         self._groups = {rank: group for group in header.groups or () for rank in group}
+        self._everyone = range(self.size)
         self._senders = {dest: (source,) for source, dest in header.pairs or ()}
+        self._dests: dict[int, list[int]] = {}
+        for source, dest in header.pairs or ():
+            self._dests.setdefault(source, []).append(dest)
         self._receives: dict[int, Receives] = {}
         self._sends: dict[int, list[tuple[int, Index]]] = {}
 
     def group(self, rank: int) -> Sequence[int]:
-        return self._groups.get(rank) or range(self.size)
+        return self._groups.get(rank, self._everyone)
+
+    def lengths(self, source: int) -> list[int]:
+        """Of the pieces into which this rank's array is split."""
+        return [self.piece(source, dest)[1][self.split_axis or 0] for dest in self.group(source)]
 
     def has_result(self, rank: int) -> bool:
         return not self.kind.only_root_receives or rank == self.root
@@ -72,7 +81,8 @@ class Plan:
             return self._senders.get(dest, ())
         return self.group(dest) if self.has_result(dest) else ()
 
-    def _piece(self, source: int, dest: int) -> tuple[Index, Shape]:
+    def piece(self, source: int, dest: int) -> tuple[Index, Shape]:
+        """The part of the source's array that `dest` gets."""
         shape, axis = self.shapes[source], self.split_axis
         if axis is None:
             return (None if self._stacks else ...,), shape
@@ -87,9 +97,10 @@ class Plan:
     def sends(self, source: int) -> list[tuple[int, Index]]:
         """Each rank that gets a piece of this rank's array, and the index of that piece."""
         if source not in self._sends:
+            paired = self.kind.sources is Sources.PAIRED
             self._sends[source] = [
-                (dest, self._piece(source, dest)[0])
-                for dest in range(self.size)
+                (dest, self.piece(source, dest)[0])
+                for dest in (self._dests.get(source, ()) if paired else self._everyone)
                 if source in self._sources(dest)
             ]
         return self._sends[source]
@@ -101,7 +112,7 @@ class Plan:
 
     def _lay_out(self, dest: int) -> Receives:
         sources, axis = self._sources(dest), self.join_axis
-        shapes = [self._piece(source, dest)[1] for source in sources]
+        shapes = [self.piece(source, dest)[1] for source in sources]
         if not sources:
             return Receives(self.shapes[dest], [])
         if self.kind.reduces:

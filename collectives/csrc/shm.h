@@ -62,6 +62,9 @@ static inline Slot *slot(ShmComm *comm, int rank, uint64_t round) {
 
 void lay_out(ShmComm *comm);
 int run_round(ShmComm *comm, uint64_t key);
+/* One round, after which every other rank finds the block, of at most CHUNK bytes, `published`. */
+int publish(ShmComm *comm, uint64_t key, Span block);
+Span published(ShmComm *comm, int rank);
 int all_reduce(ShmComm *comm, uint64_t key, Kernel kernel, Span x, char *out);
 /* These read `sends` and `receives`. With `same`, every peer is sent sends[rank]. */
 int reduce_scatter(ShmComm *comm, uint64_t key, Kernel kernel, char *out);

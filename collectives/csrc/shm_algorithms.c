@@ -77,6 +77,17 @@ int run_round(ShmComm *comm, uint64_t key) {
     return outcome;
 }
 
+int publish(ShmComm *comm, uint64_t key, Span block) {
+    copy(public(comm, comm->rank, comm->round + 1), block.data, block.size);
+    slot(comm, comm->rank, comm->round + 1)->longest = block.size;
+    return run_round(comm, key);
+}
+
+Span published(ShmComm *comm, int rank) {
+    if (rank == comm->rank) return (Span){NULL, 0};
+    return (Span){public(comm, rank, comm->round), slot(comm, rank, comm->round)->longest};
+}
+
 /* Reduce this round's pieces in rank order, so that every rank computes the same bits. */
 static void fold(ShmComm *comm, Kernel kernel, char *to, const char *mine, size_t bytes, int same,
                  size_t whole) {
@@ -91,12 +102,12 @@ static void fold(ShmComm *comm, Kernel kernel, char *to, const char *mine, size_
 
 /* One round: everyone publishes its array, and reduces all of them. */
 static int all_reduce_whole(ShmComm *comm, uint64_t key, Kernel kernel, Span x, char *out) {
-    char *published = carrier(comm, comm->rank, 0, comm->round + 1, 1, x.size);
-    copy(published, x.data, x.size);
+    char *shown = carrier(comm, comm->rank, 0, comm->round + 1, 1, x.size);
+    copy(shown, x.data, x.size);
     int outcome = run_round(comm, key);
     /* `out` may be `x`. Of two ranks, the published copy already belongs to the other. */
     if (outcome == DONE)
-        fold(comm, kernel, out, comm->size == 2 ? x.data : published, x.size, 1, x.size);
+        fold(comm, kernel, out, comm->size == 2 ? x.data : shown, x.size, 1, x.size);
     return outcome;
 }
 

@@ -17,7 +17,8 @@ enum {
     ALL_TO_ALL,
     BARRIER,
     GATHER,
-    SCATTER
+    SCATTER,
+    PERMUTE
 };
 
 #define ARRAY(object) ((PyArrayObject *)(object))
@@ -192,6 +193,29 @@ static PyObject *fast_all_to_all(ShmComm *comm, PyObject *const *args, Py_ssize_
     return leave(comm, move(comm, key_of(ALL_TO_ALL, 0, code, x), 0), result);
 }
 
+/* permute(x, source, dest, pairs_hash), for equal shapes. A source or dest of `size` is nobody. */
+static PyObject *fast_permute(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
+    EXPECT(4);
+    PyObject *x = args[0];
+    unsigned code = fast_dtype_code(x);
+    long source, dest;
+    if (!code || !small_int(args[1], comm->size + 1, &source) ||
+        !small_int(args[2], comm->size + 1, &dest))
+        Py_RETURN_NOTIMPLEMENTED;
+    uint64_t pairs_hash = PyLong_AsUnsignedLongLongMask(args[3]);
+    if (pairs_hash == (uint64_t)-1 && PyErr_Occurred()) return NULL;
+    PyObject *result = result_for(Py_None, code, PyArray_NDIM(ARRAY(x)), PyArray_DIMS(ARRAY(x)));
+    if (!result || !enter(comm, result, 0)) Py_RETURN_NOTIMPLEMENTED;
+    clear_spans(comm);
+    Span to = span_of(result);
+    if (dest < comm->size) comm->sends[dest] = span_of(x);
+    if (source < comm->size)
+        comm->receives[source] = to;
+    else
+        memset(to.data, 0, to.size);
+    return leave(comm, move(comm, mix(key_of(PERMUTE, 0, code, x), pairs_hash), 0), result);
+}
+
 static PyObject *fast_gather(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(3);
     PyObject *x = args[0];
@@ -314,9 +338,28 @@ static PyObject *agreed(ShmComm *comm, int outcome) {
     return outcome == FAILED ? NULL : PyBool_FromLong(outcome);
 }
 
-static PyObject *agree(ShmComm *comm, PyObject *key) {
-    uint64_t value = PyLong_AsUnsignedLongLongMask(key);
-    return PyErr_Occurred() ? NULL : agreed(comm, run_round(comm, value));
+static PyObject *share(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
+    EXPECT(2);
+    uint64_t key = PyLong_AsUnsignedLongLongMask(args[0]);
+    if (PyErr_Occurred()) return NULL;
+    if (!PyBytes_Check(args[1]) || PyBytes_GET_SIZE(args[1]) > CHUNK)
+        return PyErr_Format(PyExc_ValueError, "expected a short block of bytes");
+    int outcome = publish(comm, key, (Span){PyBytes_AS_STRING(args[1]), Py_SIZE(args[1])});
+    hold_gil(&comm->backoff);
+    if (outcome != DONE) return outcome == FAILED ? NULL : Py_NewRef(Py_None);
+    PyObject *blocks = PyList_New(comm->size);
+    for (int rank = 0; blocks && rank < comm->size; rank++) {
+        Span theirs = published(comm, rank);
+        PyObject *block = rank == comm->rank ? Py_NewRef(args[1])
+                          : theirs.size > CHUNK
+                              ? PyErr_Format(PyExc_RuntimeError, "shared memory is damaged")
+                              : PyBytes_FromStringAndSize(theirs.data, (Py_ssize_t)theirs.size);
+        if (block)
+            PyList_SET_ITEM(blocks, rank, block);
+        else
+            Py_CLEAR(blocks);
+    }
+    return blocks;
 }
 
 static PyObject *transport_all_reduce(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
@@ -436,8 +479,9 @@ static PyMethodDef methods[] = {
     METHOD("broadcast", fast_broadcast, METH_FASTCALL),
     METHOD("gather", fast_gather, METH_FASTCALL),
     METHOD("scatter", fast_scatter, METH_FASTCALL),
+    METHOD("permute", fast_permute, METH_FASTCALL),
     METHOD("barrier", fast_barrier, METH_NOARGS),
-    METHOD("agree", agree, METH_O),
+    METHOD("share", share, METH_FASTCALL),
     METHOD("transport_all_reduce", transport_all_reduce, METH_FASTCALL),
     METHOD("exchange", exchange, METH_FASTCALL),
     METHOD("absent", absent, METH_NOARGS),

@@ -24,6 +24,7 @@ from collectives.source import warn_without_raising
 
 ANNOUNCE_AFTER = 0.25  # seconds
 CHECK_EVERY = 0.02
+SEARCH_SHARE = 0.1  # of a process's time, at most, goes to looking for deadlocks
 WARN_AFTER = 60.0
 
 
@@ -40,6 +41,7 @@ class Watchdog:
     def __init__(self, engine: ProgressEngine, entered: Callable[[], dict[int, int]]) -> None:
         self._engine, self._entered = engine, entered
         self.pids: dict[int, int] = {}  # of the processes on this host, by world rank
+        self._next_search = 0.0
         self._announced: dict[int, Status] = {}  # the last one sent to each process
 
     def check(self, wait: Wait) -> Verdict | None:
@@ -53,8 +55,13 @@ class Watchdog:
         wait.last_checked = now
         wait.describe()
         self._note_deaths(wait)
-        if (verdict := self._check_deadlock(wait, waited)) or not wait.has_deadline:
-            return verdict
+        if now >= self._next_search:
+            verdict = self._check_deadlock(wait, waited)
+            self._next_search = now + (time.monotonic() - now) / SEARCH_SHARE
+            if verdict:
+                return verdict
+        if not wait.has_deadline:
+            return None
         if waited > wait.timeout:
             return self._timed_out(wait, f"the deadline of {wait.timeout:g} s passed")
         if waited > min(WARN_AFTER, wait.timeout / 2) and not wait.warned:

@@ -13,6 +13,7 @@ T = TypeVar("T")
 Buffers = dict[int, np.ndarray]  # contiguous uint8 arrays, by the peer's rank in the transport
 
 WHOLE_BYTES = 32 << 10  # below this much from all peers together, a second step costs more
+JSON_HASH = 2
 STRETCH_BYTES = 2 << 20  # bounds the scratch memory of an all-reduce
 
 
@@ -31,6 +32,7 @@ class FastPaths(Protocol):
     def broadcast(self, x: object, root: object, out: object, /) -> np.ndarray: ...
     def gather(self, x: object, root: object, axis: object, /) -> np.ndarray | None: ...
     def scatter(self, x: object, root: object, axis: object, /) -> np.ndarray: ...
+    def permute(self, x: object, source: int, dest: int, pairs_hash: int, /) -> np.ndarray: ...
     def barrier(self) -> None | NotImplementedType: ...
 
 
@@ -41,7 +43,7 @@ class NoFastPaths:
         return NotImplemented
 
     all_reduce = reduce_scatter = all_gather = all_to_all = _decline
-    broadcast = gather = scatter = barrier = _decline
+    broadcast = gather = scatter = permute = barrier = _decline
 
 
 class Transport:
@@ -54,15 +56,19 @@ class Transport:
 
     name: str
     fast_paths: FastPaths = NoFastPaths()
+    block_bytes = 16 << 10  # the most that `share` takes; the same on every rank
     call_lock: CallLock | None = None  # the one that its fast paths take
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self.peers = [(rank + step) % size for step in range(1, size)]
 
-    def agree(self, call_hash: int) -> bool:
-        """Wait for every rank, and return whether all passed the same 64-bit hash."""
+    def share(self, call_hash: int, block: bytes) -> list[bytes] | None:
+        """Wait for every rank. If all passed the same 64-bit hash, return all their blocks."""
         raise NotImplementedError
+
+    def agree(self, call_hash: int) -> bool:
+        return self.share(call_hash, b"") is not None
 
     def exchange(self, sends: Buffers, receives: Buffers) -> None:
         """Send and fill the given arrays. Both ends know each length; empty ones may be absent."""
@@ -70,10 +76,11 @@ class Transport:
 
     def all_reduce(self, x: np.ndarray, out: np.ndarray, op: str, call_hash: int) -> bool:
         """Reduce in rank order, if all agree on the hash; else write nothing and return False.
+        A hash of 0 says that they have agreed already.
 
         `x` and `out` are flat, contiguous and of one dtype, and are the same array or disjoint.
         """
-        if not self.agree(call_hash):
+        if call_hash and not self.agree(call_hash):
             return False
         self.reduce_agreed(x, out, op)
         return True
@@ -118,21 +125,16 @@ class Transport:
         return self._kept_scratch[:size]
 
     def gather_json(self, value: T) -> list[T]:
-        """Every rank's value, with lists for tuples. Short ones take one step."""
-        text = json.dumps(value).encode()
+        """Every rank's value, with lists for tuples. A block that isn't full is a rank's last.
+
+        Ranks whose hashes differed may still be trying again; this waits until they too give up.
+        """
+        text, step = json.dumps(value).encode(), self.block_bytes
         if self.size == 1:
             return [json.loads(text)]
-        first = np.zeros((self.size, 256), np.uint8)
-        opening = len(text).to_bytes(8, "little") + text[:248]
-        first[self.rank, : len(opening)] = np.frombuffer(opening, np.uint8)
-        self.exchange(
-            dict.fromkeys(self.peers, first[self.rank]), {p: first[p] for p in self.peers}
-        )
-        lengths = first.view("<u8")[:, 0].tolist()
-        texts = [row[8 : 8 + length].tobytes() for row, length in zip(first, lengths)]
-        if max(lengths) > 248:
-            rests = {peer: np.empty(max(lengths[peer] - 248, 0), np.uint8) for peer in self.peers}
-            own = np.frombuffer(text[248:], np.uint8)
-            self.exchange(dict.fromkeys(self.peers, own), rests)
-            texts = [start + rests.get(rank, own).tobytes() for rank, start in enumerate(texts)]
-        return [json.loads(text) for text in texts]
+        rounds: list[list[bytes]] = []
+        while not rounds or step in map(len, rounds[-1]):
+            done = step * len(rounds)
+            if blocks := self.share(JSON_HASH, text[done : done + step]):
+                rounds.append(blocks)
+        return [json.loads(b"".join(blocks)) for blocks in zip(*rounds)]

@@ -21,10 +21,11 @@ class HierarchicalTransport(Transport):
     ) -> None:
         super().__init__(everyone.rank, everyone.size)
         self._everyone, self._host, self._leaders = everyone, host, leaders
+        self.block_bytes = everyone.block_bytes
         self._local = {rank: local for local, rank in enumerate(neighbours)}
 
-    def agree(self, call_hash: int) -> bool:
-        return self._everyone.agree(call_hash)
+    def share(self, call_hash: int, block: bytes) -> list[bytes] | None:
+        return self._everyone.share(call_hash, block)
 
     def exchange(self, sends: Buffers, receives: Buffers) -> None:
         local = self._local

@@ -5,6 +5,7 @@ from NumPy's (NaN, integer overflow) and from each other's.
 """
 
 import os
+import struct
 import time
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 CHUNK_BYTES = 1 << 30  # MPI counts are 32-bit in some libraries
+ROUND_BYTES = 256 << 10  # of all ranks' blocks; a second round would cost more than sending these
 SPIN_SECONDS = 3e-4
 BUSY_SECONDS = 0.25  # once everyone is in the call, data moves only while MPI is being called
 
@@ -49,12 +51,15 @@ class MpiTransport(Transport):
         self._tag = group.context % (mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) + 1)
         self._test = mpi.Request.Testall
         self._world_ranks = [group.world_ranks[index] for index in processes]
-        self._mine, self._theirs = bytearray(9), bytearray(9)
-        self._hash_messages = [self._mine, mpi.BYTE], [self._theirs, mpi.BYTE]
+        self.block_bytes = max(ROUND_BYTES // self.size, 1024)
+        # Its pages take no memory until they are used.
+        self._inbox = np.empty((self.size // 2) * (self.block_bytes + 4) + 9, np.uint8).data
+        self._byte = mpi.BYTE
         self._steps = [
             (
                 self._world_ranks[(self.rank + reach) % self.size],
                 self._world_ranks[self.rank - reach],
+                struct.Struct(f"<?Q{min(reach, self.size - reach)}I"),
             )
             for reach in (1 << step for step in range((self.size - 1).bit_length()))
         ]
@@ -87,18 +92,22 @@ class MpiTransport(Transport):
             ABANDONED.extend(requests)
             raise
 
-    def agree(self, call_hash: int) -> bool:
-        """In step s a rank tells the one 2**s ahead its hash, and whether all that it has heard
-        of match it. After log2(size) steps everyone has heard of everyone."""
-        comm, tag, mine = self._comm, self._tag, self._mine
-        outgoing, incoming = self._hash_messages
-        mine[:] = call_hash.to_bytes(9, "little")
-        for ahead, behind in self._steps:
-            receive = comm.Irecv(incoming, behind, tag)
-            self._complete([receive], [comm.Isend(outgoing, ahead, tag)], 0)
-            if self._theirs != mine:
-                mine[8] = 1
-        return not mine[8]
+    def share(self, call_hash: int, block: bytes) -> list[bytes] | None:
+        """Bruck's all-gather. In step s a rank sends what it has to the one 2**s ahead: whether all
+        hashes so far matched, its own, the blocks' lengths, and the blocks. Peers don't depend on
+        the call, so ranks that disagree still meet."""
+        comm, tag, inbox, byte = self._comm, self._tag, self._inbox, self._byte
+        blocks, matched = [block], True  # of this rank, the one behind it, and so on
+        for ahead, behind, opening in self._steps:
+            sent = blocks[: self.size - len(blocks)]
+            message = b"".join([opening.pack(matched, call_hash, *map(len, sent)), *sent])
+            send = comm.Isend((message, byte), ahead, tag)
+            self._complete([comm.Irecv((inbox, byte), behind, tag)], [send], 0)
+            theirs_matched, their_hash, *lengths = opening.unpack_from(inbox)
+            matched, start = matched and theirs_matched and their_hash == call_hash, opening.size
+            for length in lengths:
+                blocks.append(inbox[start : (start := start + length)].tobytes())
+        return blocks[self.rank :: -1] + blocks[: self.rank : -1] if matched else None
 
     def exchange(self, sends: Buffers, receives: Buffers) -> None:
         comm, tag, world_ranks = self._comm, self._tag, self._world_ranks

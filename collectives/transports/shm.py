@@ -105,8 +105,8 @@ class ShmTransport(Transport):
     def _tick(self) -> None:
         self._group.tick(self.comm.absent if self._spans_group else None)
 
-    def agree(self, call_hash: int) -> bool:
-        return self.comm.agree(call_hash)
+    def share(self, call_hash: int, block: bytes) -> list[bytes] | None:
+        return self.comm.share(call_hash, block)
 
     def exchange(self, sends: Buffers, receives: Buffers) -> None:
         self.comm.exchange(sends, receives)

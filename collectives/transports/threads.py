@@ -16,6 +16,7 @@ class Posting(NamedTuple):
     """What one rank shows the others in a round."""
 
     call_hash: int = 0
+    block: bytes = b""
     sends: Buffers = {}
     x: np.ndarray = NO_DATA
     out: np.ndarray = NO_DATA
@@ -61,8 +62,10 @@ class ThreadsTransport(Transport):
         counts = self._rounds.counts
         return [peer for peer in self.peers if counts[peer] < counts[self.rank]]
 
-    def agree(self, call_hash: int) -> bool:
-        return all(theirs.call_hash == call_hash for theirs in self._round(Posting(call_hash)))
+    def share(self, call_hash: int, block: bytes) -> list[bytes] | None:
+        postings = self._round(Posting(call_hash, block))
+        blocks = [theirs.block for theirs in postings if theirs.call_hash == call_hash]
+        return blocks if len(blocks) == self.size else None
 
     def exchange(self, sends: Buffers, receives: Buffers) -> None:
         postings = self._round(Posting(sends=sends))

@@ -20,6 +20,7 @@ from collectives.backend import (
     kinds,
     make_call,
     on_gpu,
+    request_for,
 )
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.gpu import GpuScalar
@@ -62,6 +63,9 @@ def _layout(label: str, paths: tuple[str, ...], forms: tuple[Form, ...]) -> Layo
         buckets.append(slots)
     note = "; ".join(items)
     return Layout(note, hash_of(Header(kinds.ALL_REDUCE, "all_reduce", note=note)), buckets)
+
+
+BARE_HASH = _layout("", BARE.paths, ()).note_hash  # of one leaf that is in no nest
 
 
 def as_operand(value: Part, local: Device) -> Array:
@@ -107,10 +111,17 @@ class BucketedAllReduce:
         comm, layout = self._device.comm, self._layout
         if self._fast:
             x = buffers[0]
-            total = comm.try_all_reduce(x, self._op, x if in_place else None, layout.note_hash)
+            total = comm.fast_paths.all_reduce(
+                x, self._op, x if in_place else None, layout.note_hash
+            )
             if total is not NotImplemented:
                 return [total]
         settings = {"op": self._op, "groups": self._groups}
+        totals = comm.try_prepared(
+            request_for(kinds.ALL_REDUCE, settings, "", layout.note), buffers
+        )
+        if totals is not NotImplemented:
+            return totals
         return comm.execute(
             [
                 make_call(kinds.ALL_REDUCE, rank, comm.size, x, settings, note=layout.note)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,28 +11,36 @@ from collectives import MismatchError
 from collectives.backend import (
     CPU,
     Collective,
+    FastPaths,
+    Header,
+    Request,
     Settings,
     axis_in,
     dtypes,
+    hash_of,
+    hashable,
     integer,
     kinds,
     make_call,
     name_ranks,
     on_gpu,
+    partition,
     refuse_mask,
     rejected_call,
+    request_for,
     to_host,
     user_line,
 )
 from parallel_device.core import pytree
 from parallel_device.core.arguments import tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.context import CURRENT, LOCAL_VIEW
+from parallel_device.core.context import CURRENT, LAYERS, LOCAL_VIEW, report_other_thread
 from parallel_device.core.dispatch import apply, device_of
 from parallel_device.core.op import Op, ShapeFrom, primitive
-from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.tensor import ParallelTensor, new_tensor
 from parallel_device.core.types import WEAK, Part, PyTree, Row
 from parallel_device.spmd.bucketing import (
+    BARE_HASH,
     Groups,
     all_reduce_rows,
     as_operand,
@@ -70,23 +78,15 @@ def _as_bytes(x: np.ndarray, settings: Settings) -> np.ndarray:
     return dtypes.as_bytes(x).reshape(*x.shape, x.dtype.itemsize)
 
 
-def _host_value(value: object) -> object:
-    return to_host(value).tolist() if on_gpu(value) or isinstance(value, np.ndarray) else value
-
-
 def _moves_as_bytes(kind: Collective, x: Part) -> bool:
     if kind.reduces or not isinstance(x, np.ndarray | np.generic):
         return False
     return not dtypes.is_numeric(x.dtype) and not x.dtype.hasobject and x.dtype.itemsize > 0
 
 
-def move_rows(kind: Collective, device: BaseParallelDevice, rows: Sequence[Row]) -> list[Part]:
-    """A collective on one leaf. Each row is (its part, the `Settings`, the `Label`)."""
+def _execute_rows(kind: Collective, device: BaseParallelDevice, rows: list[Row]) -> list[Part]:
     calls, other_dtype = [], None
-    for rank, local, (x, given, label) in zip(device.local_ids, device.local_devices, rows):
-        settings: Settings = {name: _host_value(value) for name, value in given.items()}
-        if settings.get("sizes") is not None:
-            settings["sizes"] = tuple(settings["sizes"])
+    for rank, local, (x, settings, label) in zip(device.local_ids, device.local_devices, rows):
         local, name, note = CPU if label.on_host else local, label.name or kind.name, label.note
         try:
             refuse_mask(x)
@@ -104,9 +104,22 @@ def move_rows(kind: Collective, device: BaseParallelDevice, rows: Sequence[Row])
     results = device.comm.execute(calls)
     if other_dtype is not None:
         results = [r if r is None else r.view(other_dtype).reshape(r.shape[:-1]) for r in results]
+    return results
+
+
+def move_rows(kind: Collective, device: BaseParallelDevice, rows: Sequence[Row]) -> list[Part]:
+    """A collective on one leaf. Each row is (its part, the `Settings`, the `Label`)."""
+    own = [(x, {k: hashable(v) for k, v in given.items()}, label) for x, given, label in rows]
+    _, settings, label = own[0]
+    results: list[Part] = NotImplemented
+    if not device.gpus and all(row[1] == settings for row in own[1:]):
+        xs = [np.asarray(x) if isinstance(x, np.number) else x for x, _, _ in own]
+        results = device.comm.try_prepared(request_for(kind, settings, label.name, label.note), xs)
+    if results is NotImplemented:
+        results = _execute_rows(kind, device, own)
     return [
         result if result is None or label.keeps_0d else like_operand(result, x)
-        for result, (x, _, label) in zip(results, rows)
+        for result, (x, _, _) in zip(results, rows)
     ]
 
 
@@ -181,68 +194,144 @@ def on_leaves(
     return plain_values(result) if plain else result
 
 
-def _move_leaves(op: Op, x: PyTree, /, **settings: object) -> PyTree:
+def _is_unwatched(x: PyTree) -> bool:
+    """Whether `x` is one tensor of host arrays with axes, whose collective no layer need see."""
+    if type(x) is not ParallelTensor or LAYERS.get():
+        return False
+    if x._scopes:
+        report_other_thread(x)
+    return type(x._parts[0]) is np.ndarray and x._parts[0].ndim > 0
+
+
+def _fast_paths(x: PyTree) -> FastPaths | None:
+    return x._device.comm.fast_paths if _is_unwatched(x) and x._device.may_use_fast_paths else None
+
+
+def _prepared(x: ParallelTensor, request: Request, varying: bool) -> ParallelTensor | None:
+    """A prepared call on an unwatched tensor, if it can be made as one."""
+    parts = x._device.comm.try_prepared(request, x._parts)
+    return None if parts is NotImplemented else new_tensor(x._device, parts, varying)
+
+
+def _move_leaves(op: Op, x: PyTree, name: str = "", /, **settings: object) -> PyTree:
+    if _is_unwatched(x):
+        kind = kinds.BY_NAME[op.name]
+        varying = not kind.same_on_all or settings.get("groups") is not None
+        if (result := _prepared(x, request_for(kind, settings, name), varying)) is not None:
+            return result
     return on_leaves(
-        op.name, x, lambda device, leaf, note: move(device, op, leaf, Label(note=note), **settings)
+        name or op.name,
+        x,
+        lambda device, leaf, note: move(device, op, leaf, Label(name, note), **settings),
     )
-
-
-def _listed(value: PyTree) -> PyTree:
-    """`groups` or `pairs` may be an iterator, and is used more than once."""
-    try:
-        return [list(item) for item in value]
-    except TypeError:
-        return value
 
 
 def all_reduce(x: PyTree, op: str = "sum", *, groups: Groups = None) -> PyTree:
     """The sum, prod, min, max or mean over all devices, replicated; or within each of `groups`, a
     partition of the device ids, and then varying. A nest goes as one message for each dtype."""
+    if groups is None and (fast := _fast_paths(x)):
+        if (part := fast.all_reduce(x._parts[0], op, None, BARE_HASH)) is not NotImplemented:
+            return new_tensor(x._device, [part], False)
+    groups = groups if groups is None else hashable(groups)
+    if _is_unwatched(x):
+        request = request_for(kinds.ALL_REDUCE, {"op": op, "groups": groups})
+        if (result := _prepared(x, request, groups is not None)) is not None:
+            return result
     leaves, structure = pytree.flatten(x)
     device, plain = device_for("all_reduce", leaves)
-    groups = groups if groups is None else _listed(groups)
     results = apply(ALL_REDUCE, (leaves, op, groups, structure.paths, ""), device=device)
     return plain_values(structure.build(results)) if plain else structure.build(results)
 
 
 def all_gather(x: PyTree, axis: int = 0, *, groups: Groups = None) -> PyTree:
     """All devices' components, concatenated. Lengths may differ; 0-d values stack."""
-    return _move_leaves(ALL_GATHER, x, axis=axis, groups=_listed(groups))
+    if groups is None and (fast := _fast_paths(x)):
+        if (part := fast.all_gather(x._parts[0], axis, None)) is not NotImplemented:
+            return new_tensor(x._device, [part], False)
+    return _move_leaves(
+        ALL_GATHER, x, axis=axis, groups=groups if groups is None else hashable(groups)
+    )
 
 
 def reduce_scatter(x: PyTree, op: str = "sum", axis: int = 0, *, groups: Groups = None) -> PyTree:
     """Each device's piece of `np.array_split` of the all-reduce."""
-    return _move_leaves(REDUCE_SCATTER, x, op=op, axis=axis, groups=_listed(groups))
+    if groups is None and (fast := _fast_paths(x)):
+        if (part := fast.reduce_scatter(x._parts[0], op, axis, None)) is not NotImplemented:
+            return new_tensor(x._device, [part], True)
+    return _move_leaves(REDUCE_SCATTER, x, op=op, axis=axis, groups=hashable(groups))
 
 
-def broadcast(x: PyTree, root: int = 0) -> PyTree:
-    """Device `root`'s value, replicated."""
+def broadcast(x: PyTree, root: int = 0, *, groups: Groups = None) -> PyTree:
+    """Device `root`'s value, replicated. With `groups`, `root` is a position in each of them, and
+    the result is varying."""
+    if groups is not None:
+        device = device_for("broadcast", x)[0]
+        try:
+            rows = partition(groups, device.size)
+            if not 0 <= (position := integer(root, "root")) < (fewest := min(map(len, rows))):
+                raise ValueError(f"root is {position}, but a group has only {fewest} positions.")
+        except (TypeError, ValueError) as error:
+            device.comm.reject("broadcast", error)
+        pairs = tuple((row[position], rank) for row in rows for rank in row)
+        return _move_leaves(PERMUTE, x, "broadcast", pairs=pairs)
+    if fast := _fast_paths(x):
+        if (part := fast.broadcast(x._parts[0], root, None)) is not NotImplemented:
+            return new_tensor(x._device, [like_operand(part, part)], False)
     return _move_leaves(BROADCAST, x, root=root)
 
 
-def all_to_all(x: PyTree, split_axis: int = 0, concat_axis: int = 0) -> PyTree:
-    """Every device splits its component, and device i concatenates all the pieces number i."""
-    return _move_leaves(ALL_TO_ALL, x, axis=split_axis, concat_axis=concat_axis)
+def all_to_all(
+    x: PyTree,
+    split_axis: int = 0,
+    concat_axis: int = 0,
+    *,
+    sizes: Sequence[int] | ParallelTensor | None = None,
+    groups: Groups = None,
+) -> PyTree:
+    """Every device splits its component, and device i concatenates all the pieces number i.
+
+    `sizes[j]` is the length of the piece for device j, or for position j of its group; as a varying
+    tensor, they may differ between devices. Without them the pieces are np.array_split's.
+    """
+    if sizes is None and groups is None and (fast := _fast_paths(x)):
+        part = fast.all_to_all(x._parts[0], split_axis, concat_axis, None)
+        if part is not NotImplemented:
+            return new_tensor(x._device, [part], True)
+    settings = {"sizes": hashable(sizes), "groups": hashable(groups)}
+    return _move_leaves(ALL_TO_ALL, x, axis=split_axis, concat_axis=concat_axis, **settings)
 
 
 def permute(x: PyTree, pairs: Iterable[Sequence[int]]) -> PyTree:
     """For each (source, dest), the source's value on dest; zeros where nothing comes."""
-    return _move_leaves(PERMUTE, x, pairs=_listed(pairs))
+    return _move_leaves(PERMUTE, x, pairs=hashable(pairs))
+
+
+@lru_cache(256)
+def _shift_pairs(size: int, offset: int, wrap: bool) -> tuple[tuple[int, int], ...]:
+    return tuple((i, (i + offset) % size) for i in range(size) if wrap or 0 <= i + offset < size)
+
+
+@lru_cache(256)
+def _shift_route(rank: int, size: int, offset: int, wrap: bool) -> tuple[int, int, int]:
+    """The last arguments of `FastPaths.permute`."""
+    pairs = _shift_pairs(size, offset, wrap)
+    source = next((source for source, dest in pairs if dest == rank), size)
+    return source, dict(pairs).get(rank, size), hash_of(Header(kinds.PERMUTE, "shift", pairs=pairs))
 
 
 def shift(x: PyTree, offset: int = 1, *, wrap: bool = True) -> PyTree:
     """Device i's value goes to i + offset. Without `wrap`, zeros come in at the end."""
-
-    def act(device: BaseParallelDevice, leaf: Part, note: str) -> PyTree:
-        size = device.size
-        try:
-            step = integer(offset, "offset")
-        except TypeError as error:
-            device.comm.reject("shift", error)
-        pairs = [(i, (i + step) % size) for i in range(size) if wrap or 0 <= i + step < size]
-        return move(device, PERMUTE, leaf, Label("shift", note), pairs=pairs)
-
-    return on_leaves("shift", x, act)
+    if type(offset) is int and (fast := _fast_paths(x)):
+        device = x._device
+        source, dest, pairs = _shift_route(device.local_ids[0], device.size, offset, bool(wrap))
+        if (part := fast.permute(x._parts[0], source, dest, pairs)) is not NotImplemented:
+            return new_tensor(device, [part], True)
+    device = x._device if _is_unwatched(x) else device_for("shift", pytree.flatten(x)[0])[0]
+    try:
+        step = integer(offset, "offset")
+    except TypeError as error:
+        device.comm.reject("shift", error)
+    return _move_leaves(PERMUTE, x, "shift", pairs=_shift_pairs(device.size, step, bool(wrap)))
 
 
 def barrier() -> None:

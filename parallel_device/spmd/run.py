@@ -81,6 +81,7 @@ def run(
     escape(device.device_ids, "device.run")  # even with no tensor argument, it can't be replayed
     views = [LocalView(device, index, comm) for index, comm in enumerate(comms)]
     inputs = [structure.build([view.argument(leaf) for leaf in leaves]) for view in views]
+    gpus = [view.local_devices[0] for view in views if view.gpus]
     results: list[PyTree] = [None] * device.count
 
     def work(index: int) -> None:
@@ -88,7 +89,7 @@ def run(
         CURRENT.set(None)
         LOCAL_VIEW.set(view)
         LAYERS.set((view,))
-        with entered([each.local_devices[0] for each in (*views, view)]):
+        with entered([*gpus, view.local_devices[0]]):
             results[index] = pytree.map_nest(view.own, fn(*own_args, **own_kwargs))
 
     with device.blas:

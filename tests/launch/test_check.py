@@ -84,5 +84,5 @@ def test_check_passes_what_a_right_program_prints_and_saves(tmp_path):
 """
     script = write_script(tmp_path, OPENING + code)
     job = cli("check", script, cwd=tmp_path)
-    assert job.status == 0 and "5 values" in job.out and job.out.count("Could not") == 2, job
+    assert job.status == 0 and "6 values" in job.out and job.out.count("Could not") == 2, job
     assert line_with(script, "CLOCK") in job.out and line_with(script, "RANKS") in job.out

@@ -150,12 +150,14 @@ def _all_gather_back(g: ParallelTensor, settings: Settings, shapes: Shapes) -> P
 
 def _all_to_all_back(g: ParallelTensor, settings: Settings, shapes: Shapes) -> ParallelTensor:
     device, axis, joined = g._device, settings["axis"], settings["concat_axis"]
+    groups = settings.get("groups")
     if (axis - joined) % g.ndim:
-        sizes = _forward_lengths(g, ALL_GATHER, (shapes, joined, 1, None))
+        sizes = _forward_lengths(g, ALL_GATHER, (shapes, joined, 1, None), groups=groups)
     else:
-        split = (shapes, axis, device.size, settings.get("sizes"))
-        sizes = _forward_lengths(g, ALL_TO_ALL, split, concat_axis=0)
-    return move(device, ALL_TO_ALL, g, BACKWARD, axis=joined, concat_axis=axis, sizes=sizes)
+        split = (shapes, axis, _in_group(device, groups)[0], settings.get("sizes"))
+        sizes = _forward_lengths(g, ALL_TO_ALL, split, concat_axis=0, groups=groups)
+    back = {"axis": joined, "concat_axis": axis, "sizes": sizes, "groups": groups}
+    return move(device, ALL_TO_ALL, g, BACKWARD, **back)
 
 
 def _permute_back(g: ParallelTensor, settings: Settings, shapes: Shapes) -> ParallelTensor:

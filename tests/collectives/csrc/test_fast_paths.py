@@ -34,10 +34,12 @@ def test_the_communicators_calls(comm, monkeypatch, rows):
 
 
 def test_a_message_that_is_waiting(comm):
-    comm.send(np.arange(3.0), (comm.rank + 1) % comm.size)
-    rings = comm._group.engine.ring_channel
-    assert rings.rings.counts((comm.rank + 1) % comm.size)[0] > 0
-    assert comm.recv((comm.rank - 1) % comm.size).tolist() == [0, 1, 2]
+    """Only rank 0 sends: a message that had come in first would send it the slow way."""
+    if comm.rank == 0:
+        comm.send(np.arange(3.0), 1)
+        assert comm._group.engine.ring_channel.rings.counts(1)[0] > 0
+    if comm.rank == 1:
+        assert comm.recv(0).tolist() == [0, 1, 2]
 
 
 def test_tensors_nests_and_gradients(comm, monkeypatch):
@@ -46,6 +48,21 @@ def test_tensors_nests_and_gradients(comm, monkeypatch):
         forbid_the_executor(patch)
         assert float(par.all_reduce({"a": x.sum(), "b": np.ones(2)})["a"]) == 21
         assert float(par.grad(lambda w: par.all_reduce((x * w).sum()))(1.0)) == 21
+
+
+@pytest.mark.parametrize("rows", [1, 30_000])
+def test_each_collective_on_a_tensor(comm, monkeypatch, rows):
+    xs = [values(rank, (rows * comm.size, 3)) for rank in range(comm.size)]
+    with par.ParallelDevice(1, comm=comm) as device, monkeypatch.context() as patch:
+        x = device.pack([xs[comm.rank]])
+        forbid_the_executor(patch)
+        patch.setattr(type(device.comm), "try_prepared", None)
+        for call in "all_reduce all_gather reduce_scatter all_to_all broadcast".split():
+            getattr(par, call)(x)
+        assert_same(device.unpack(par.shift(x))[0], xs[comm.rank - 1], exact=True)
+        assert_same(device.unpack(par.shift(x, 0))[0], xs[comm.rank], exact=True)
+        last = device.unpack(par.shift(x, -1, wrap=False))[0]
+        assert_same(last, [*xs, 0 * xs[0]][comm.rank + 1], exact=True)
 
 
 def test_no_lock_is_held_after_the_hashes_differ(comm):

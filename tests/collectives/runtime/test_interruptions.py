@@ -37,6 +37,7 @@ def test_ctrl_c_at_any_point_leaves_the_device_usable(call):
             except KeyboardInterrupt:
                 pass
             assert [part.tolist() for part in device.unpack(eval(code, space))] == [[2, 4]] * 2
+        assert np.geterr()["divide"] == "warn"
     finally:
         signal.signal(signal.SIGALRM, previous)
 

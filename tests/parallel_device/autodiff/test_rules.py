@@ -78,6 +78,9 @@ par.all_gather(z.T, -1) | par.broadcast(z, n - 1) | par.reduce_scatter(x * w)
 par.reduce_scatter(x, 'mean', 1, groups=groups) | par.reduce_scatter(x, 'min')
 par.all_to_all(z * w) | par.all_to_all(z, 1, 0) | par.shift(z * w) | par.shift(z, -1, wrap=False)
 par.permute(z, [(0, i) for i in range(n)]) | par.exact_sum(z * w, 0) | device.shard(w) * x[0, 0]
+par.all_to_all(z * w, groups=groups) | par.all_to_all(z, 1, 0, groups=groups)
+par.broadcast(z * w, groups=groups)
+par.all_to_all(x * w, sizes=np.roll(lengths, device.device_ids))
 device.replicate(x) * w | z.mean() * z[z > 0.5].sum() / (z.shape[0] + 1)
 np.concatenate([z, x]) * w
 """
@@ -155,6 +158,7 @@ def test_varying_gradients_equal_those_of_plain_arrays(device):
 def test_a_collective(device, code):
     n = device.size
     space = {"par": par, "np": np, "n": n, "device": device}
+    space["lengths"] = np.bincount(np.array([0, 0, n - 1]), minlength=n)
     space["groups"] = [list(range(n))[start::2] for start in range(min(n, 2))]
     x = spread(device, [inside(rank, (3, 2)) for rank in range(n)])
     z = spread(device, [inside(rank + 9, ((2, 5, 1, 3)[rank % 4], 2)) for rank in range(n)])

@@ -36,11 +36,44 @@ def test_each_collective(device, call):
         (lambda x: par.reduce_scatter(x, "max", 1), even, np.array_split(np.max(even, 0), n, 1)),
         (lambda x: par.broadcast(x, n - 1), ragged, [ragged[-1]] * n),
         (lambda x: par.all_to_all(x, 1, 0), ragged, np.array_split(np.concatenate(ragged), n, 1)),
+        (lambda x: par.broadcast(x, groups=groups), ragged, [ragged[g[0]] for g in own]),
+        (
+            lambda x: par.all_to_all(x, groups=groups),
+            ragged,
+            [
+                np.vstack([np.array_split(ragged[r], len(g))[g.index(rank)] for r in g])
+                for rank, g in enumerate(own)
+            ],
+        ),
+        (lambda x: par.shift(x, 2), even, [even[(r - 2) % n] for r in ranks]),
         (lambda x: par.permute(x, [(0, n - 1)]), even, [zero] * (n - 1) + [even[0]]),
         (lambda x: par.shift(x, -1), ragged, [ragged[(r + 1) % n] for r in ranks]),
         (lambda x: par.shift(x, wrap=False), even, [zero, *even[:-1]]),
     ):
         assert_holds(device, call(fn, spread(device, xs)), expected)
+
+
+def test_all_to_all_with_sizes_that_differ_between_devices(device, call):
+    n = device.size
+    sizes = np.random.default_rng(0).integers(4, size=(n, n))
+    xs = [values(r, (2, sizes[r].sum())) for r in range(n)]
+    pieces = [np.split(x, own.cumsum()[:-1], 1) for x, own in zip(xs, sizes)]
+    x, own = spread(device, xs), spread(device, sizes)
+    result = call(lambda x, own: par.all_to_all(x, 1, 1, sizes=own), x, own)
+    assert_holds(device, result, [np.hstack(column) for column in zip(*pieces)], exact=True)
+    with pytest.raises(ValueError, match="sizes must be"):
+        par.all_to_all(x, 1, 1, sizes=own + 1)
+    with pytest.raises(ValueError, match="positions"):
+        par.broadcast(x, n, groups=[range(n)])
+
+
+@pytest.mark.slow
+def test_a_thousand_components():
+    device = par.ParallelDevice(1024)
+    ids = device.device_ids[None]
+    assert device.unshard(par.shift(ids)).tolist() == np.roll(range(1024), 1).tolist()
+    assert device.unshard(device.run(np.negative, ids)).tolist() == list(range(0, -1024, -1))
+    device.close()
 
 
 def test_which_results_are_replicated(device):
