@@ -153,8 +153,7 @@ class PointToPoint:
             if envelope not in self._engine.unreceived:
                 return None
             array = self._engine.unreceived[envelope][0][1].array
-            if out is not None and (
-                problem := out_problem((out.shape, out.dtype.name), array.shape, array.dtype)
-            ):
-                raise ValueError(f"recv: {problem} The message is still there.")
+            if out is not None and (out.shape, out.dtype) != (array.shape, array.dtype):
+                if problem := out_problem((out.shape, out.dtype.name), array.shape, array.dtype):
+                    raise ValueError(f"recv: {problem} The message is still there.")
             return self._engine.take(envelope)

@@ -325,6 +325,38 @@ static PyObject *fast_broadcast(ShmComm *comm, PyObject *const *args, Py_ssize_t
     return leave(comm, outcome, result);
 }
 
+typedef PyObject *(*FastPath)(ShmComm *, PyObject *const *, Py_ssize_t);
+
+/* Gives a fast path a C-ordered copy of an array in another layout, so that it posts the same hash
+ * as the ranks whose arrays are C-ordered. */
+static PyObject *in_any_layout(FastPath call, ShmComm *comm, PyObject *const *args,
+                               Py_ssize_t given) {
+    if (given < 1 || given > 4 || !PyArray_CheckExact(args[0]) ||
+        PyArray_IS_C_CONTIGUOUS(ARRAY(args[0])) || !PyArray_ISNUMBER(ARRAY(args[0])))
+        return call(comm, args, given);
+    PyObject *own[4];
+    memcpy(own, args, (size_t)given * sizeof *own);
+    if (!(own[0] = PyArray_NewCopy(ARRAY(args[0]), NPY_CORDER))) {
+        PyErr_Clear();
+        Py_RETURN_NOTIMPLEMENTED;
+    }
+    PyObject *result = call(comm, own, given);
+    Py_DECREF(own[0]);
+    return result;
+}
+
+#define IN_ANY_LAYOUT(name)                                                               \
+    static PyObject *any_##name(ShmComm *comm, PyObject *const *args, Py_ssize_t given) { \
+        return in_any_layout(fast_##name, comm, args, given);                             \
+    }
+
+IN_ANY_LAYOUT(all_reduce)
+IN_ANY_LAYOUT(reduce_scatter)
+IN_ANY_LAYOUT(all_gather)
+IN_ANY_LAYOUT(all_to_all)
+IN_ANY_LAYOUT(gather)
+IN_ANY_LAYOUT(permute)
+
 static PyObject *fast_barrier(ShmComm *comm, PyObject *Py_UNUSED(unused)) {
     if (!enter(comm, NULL, 0)) Py_RETURN_NOTIMPLEMENTED;
     PyObject *result = Py_NewRef(Py_None);
@@ -472,14 +504,14 @@ fail:
 }
 
 static PyMethodDef methods[] = {
-    METHOD("all_reduce", fast_all_reduce, METH_FASTCALL),
-    METHOD("reduce_scatter", fast_reduce_scatter, METH_FASTCALL),
-    METHOD("all_gather", fast_all_gather, METH_FASTCALL),
-    METHOD("all_to_all", fast_all_to_all, METH_FASTCALL),
+    METHOD("all_reduce", any_all_reduce, METH_FASTCALL),
+    METHOD("reduce_scatter", any_reduce_scatter, METH_FASTCALL),
+    METHOD("all_gather", any_all_gather, METH_FASTCALL),
+    METHOD("all_to_all", any_all_to_all, METH_FASTCALL),
     METHOD("broadcast", fast_broadcast, METH_FASTCALL),
-    METHOD("gather", fast_gather, METH_FASTCALL),
+    METHOD("gather", any_gather, METH_FASTCALL),
     METHOD("scatter", fast_scatter, METH_FASTCALL),
-    METHOD("permute", fast_permute, METH_FASTCALL),
+    METHOD("permute", any_permute, METH_FASTCALL),
     METHOD("barrier", fast_barrier, METH_NOARGS),
     METHOD("share", share, METH_FASTCALL),
     METHOD("transport_all_reduce", transport_all_reduce, METH_FASTCALL),

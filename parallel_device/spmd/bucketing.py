@@ -12,6 +12,7 @@ from collectives.backend import (
     CPU,
     Array,
     Device,
+    FastPaths,
     Header,
     Shape,
     device_of_array,
@@ -66,6 +67,26 @@ def _layout(label: str, paths: tuple[str, ...], forms: tuple[Form, ...]) -> Layo
 
 
 BARE_HASH = _layout("", BARE.paths, ()).note_hash  # of one leaf that is in no nest
+
+
+@lru_cache
+def _half_hash(dtype: np.dtype) -> int | None:
+    """It keeps half precision from matching float32. None for any other dtype."""
+    is_half = dtype.isnative and dtype.name in ("float16", "bfloat16")
+    return hash_of(Header(kinds.ALL_REDUCE, "all_reduce", dtype)) if is_half else None
+
+
+def all_reduce_halves(fast: FastPaths, x: np.ndarray, op: str) -> np.ndarray:
+    """The fast path for half precision, which adds in float32. It may return NotImplemented."""
+    if (note_hash := _half_hash(x.dtype)) is None:
+        return NotImplemented
+    wide = x.astype(np.float32, "C")
+    if fast.all_reduce(wide, op, wide, note_hash) is NotImplemented:
+        return NotImplemented
+    return _narrowed(wide, x.dtype)
+
+
+_narrowed = dtypes.quietly(np.ndarray.astype)
 
 
 def as_operand(value: Part, local: Device) -> Array:

@@ -42,6 +42,7 @@ from parallel_device.core.types import WEAK, Part, PyTree, Row
 from parallel_device.spmd.bucketing import (
     BARE_HASH,
     Groups,
+    all_reduce_halves,
     all_reduce_rows,
     as_operand,
     like_operand,
@@ -230,7 +231,9 @@ def all_reduce(x: PyTree, op: str = "sum", *, groups: Groups = None) -> PyTree:
     """The sum, prod, min, max or mean over all devices, replicated; or within each of `groups`, a
     partition of the device ids, and then varying. A nest goes as one message for each dtype."""
     if groups is None and (fast := _fast_paths(x)):
-        if (part := fast.all_reduce(x._parts[0], op, None, BARE_HASH)) is not NotImplemented:
+        if (part := fast.all_reduce(x._parts[0], op, None, BARE_HASH)) is NotImplemented:
+            part = all_reduce_halves(fast, x._parts[0], op)
+        if part is not NotImplemented:
             return new_tensor(x._device, [part], False)
     groups = groups if groups is None else hashable(groups)
     if _is_unwatched(x):

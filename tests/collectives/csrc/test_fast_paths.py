@@ -59,6 +59,8 @@ def test_each_collective_on_a_tensor(comm, monkeypatch, rows):
         patch.setattr(type(device.comm), "try_prepared", None)
         for call in "all_reduce all_gather reduce_scatter all_to_all broadcast".split():
             getattr(par, call)(x)
+        for change in (lambda x: x.T, lambda x: x[::2], lambda x: x.astype("f2")):
+            assert_same(np.asarray(par.all_reduce(change(x))), change(sum(xs)))
         assert_same(device.unpack(par.shift(x))[0], xs[comm.rank - 1], exact=True)
         assert_same(device.unpack(par.shift(x, 0))[0], xs[comm.rank], exact=True)
         last = device.unpack(par.shift(x, -1, wrap=False))[0]
