@@ -33,6 +33,7 @@ class Variable:
     scalar: bool = False
     weak: bool = False
     dynamic: bool = False  # its shape may be another in a replay
+    sized_by: str = ""  # the collective that makes it so, if one does
     constant: bool = False  # it is the same in every replay
 
 
@@ -156,10 +157,12 @@ class Tracer(Layer):
 
     def read_shape(self, tensor: ParallelTensor) -> None:
         if id(tensor) in self._values and self.value_of(tensor).dynamic:
-            self.give_up(
-                "reads a shape that depends on values, or on other processes,",
-                "Use a mask that keeps the shape",
-            )
+            if collective := self.value_of(tensor).sized_by:
+                what = f"on the lengths that other processes give to {collective}"
+                remedy = "Read the shape of its argument, or pass the length in"
+            else:
+                what, remedy = "on values", "Use a mask that keeps the shape"
+            self.give_up(f"reads a shape that depends {what},", remedy)
 
     def measured(self, tensor: ParallelTensor, shapes: PerDevice[Shape]) -> None:
         if id(tensor) in self._values and (source := self.value_of(tensor)).dynamic:
@@ -197,8 +200,15 @@ class Tracer(Layer):
         if op.opaque and constant and all(type(item) is PerDevice for item in found):
             return result  # arithmetic on fixed shapes: later steps close over the answer
         dynamic = self._is_dynamic(op, args, kwargs, reads)
+        own = op.name if dynamic and op.shape_from is ShapeFrom.PEERS else ""
+        sized_by = next((value.sized_by for value in reads if value.dynamic), own)
         gives = [
-            self.define(item, constant=constant, dynamic=dynamic and getattr(item, "ndim", 1) > 0)
+            self.define(
+                item,
+                constant=constant,
+                sized_by=sized_by,
+                dynamic=dynamic and getattr(item, "ndim", 1) > 0,
+            )
             for item in find(result, [])
             if id(item) not in self._values
         ]

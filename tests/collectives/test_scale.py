@@ -68,3 +68,20 @@ def test_scale(tmp_path, name, transport):
         ranks, write_script(tmp_path, OPENING + code), environment=environment, seconds=800
     )
     assert job.status == 0, job.errors
+
+
+@pytest.mark.parametrize("transport", ["auto", "mpi"], ids=["over-shm", "over-mpi"])
+def test_every_algorithm_on_one_to_nine_ranks(tmp_path, transport):
+    code = """
+from tests.collectives.test_results import random_call
+from tests.support import assert_same
+for size in range(1, 10):
+    part, rng = comm.split(0 if comm.rank < size else None), np.random.default_rng(size)
+    for _ in range(100 if part else 0):
+        name, settings, xs, expected = random_call(rng, part)
+        result = getattr(part, name)(xs[part.rank], **settings)
+        assert result is None if expected is None else assert_same(result, expected) is None
+"""
+    environment = {"PARALLEL_DEVICE_TRANSPORT": transport, "PYTHONPATH": str(ROOT)}
+    job = mpirun(9, write_script(tmp_path, OPENING + code), environment=environment, seconds=400)
+    assert job.status == 0, job.errors

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import collectives
 import parallel_device as par
 import parallel_device.numpy as np
 
@@ -227,3 +228,13 @@ def test_a_change_is_seen_through(route):
         before = [traced(space["x"]).tolist() for _ in range(2)]
         exec(change, space)
         assert traced(space["x"]).tolist() == space["f"](space["x"]).tolist() != before[1]
+
+
+def test_a_length_that_comes_from_other_processes_names_its_collective():
+    def work(comm):
+        with par.ParallelDevice(1, comm=comm) as device:
+            rows = par.function(lambda x: np.ones(len(par.all_gather(x) + 1)))
+            return [len(rows(device.pack([numpy.ones(1 + n * comm.rank)]))) for n in (0, 1)]
+
+    with pytest.warns(UserWarning, match="other processes give to all_gather"):
+        assert collectives.run_threads(2, work) == [[2, 3]] * 2
