@@ -1,10 +1,11 @@
 """Channels carry messages in order, and never block. Their caller holds the engine's lock."""
 
+import contextlib
 import itertools
+import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -27,24 +28,25 @@ class Notifier:
     it misses no notification that comes in between."""
 
     def __init__(self) -> None:
-        # Not a Condition, whose lock stays taken if Ctrl-C strikes at the wrong moment.
-        self._sleepers: set[SimpleQueue[None]] = set()
+        # Not a Condition, whose lock stays taken if Ctrl-C strikes at the wrong moment. Nor a
+        # SimpleQueue, whose `get` may wait for ever if a short timeout runs out as it begins.
+        self._sleepers: set[threading.Lock] = set()
         self._numbers = itertools.count(1)
         self.count = 0
 
     def notify(self) -> None:
         self.count = next(self._numbers)
         for sleeper in self._sleepers.copy():
-            sleeper.put(None)
+            with contextlib.suppress(RuntimeError):  # another thread has woken it
+                sleeper.release()
 
     def wait(self, seen: int, seconds: float) -> None:
-        sleeper: SimpleQueue[None] = SimpleQueue()
+        sleeper = threading.Lock()
+        sleeper.acquire()
         try:
             self._sleepers.add(sleeper)
             if self.count == seen:
-                sleeper.get(timeout=seconds)
-        except Empty:
-            pass
+                sleeper.acquire(timeout=max(seconds, 0))
         finally:
             self._sleepers.discard(sleeper)
 
