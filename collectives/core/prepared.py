@@ -11,7 +11,7 @@ Whatever goes wrong is left to the executor, which finds the words for it.
 import math
 import struct
 import sys
-from collections.abc import ItemsView, Iterator, Sequence, ValuesView
+from collections.abc import Iterator, Sequence, Set, ValuesView
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -48,8 +48,12 @@ def hashable(value: Any) -> Any:
     """Tuples in place of the lists, arrays and iterators of a setting such as `groups`."""
     if on_gpu(value) or isinstance(value, np.ndarray):
         value = to_host(value).tolist()
-    if isinstance(value, list | tuple | range | set | Iterator | ItemsView | ValuesView):
-        return tuple([item if type(item) is int else hashable(item) for item in value])
+    if isinstance(value, list | tuple | range | Set | Iterator | ValuesView):
+        items = [item if type(item) is int else hashable(item) for item in value]
+        # 1.0 equals 1, and must not find the call that was checked with that.
+        return (
+            items if any(isinstance(item, float | np.floating) for item in items) else tuple(items)
+        )
     return value
 
 

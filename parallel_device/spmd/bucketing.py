@@ -18,6 +18,7 @@ from collectives.backend import (
     device_of_array,
     dtypes,
     hash_of,
+    hashable,
     kinds,
     make_call,
     on_gpu,
@@ -192,5 +193,9 @@ def all_reduce_rows(device: BaseParallelDevice, rows: Sequence[Row]) -> list[lis
         device.comm.reject("all_reduce", error)
     if not leaves or layouts.count(layouts[0]) < len(rows):  # only the notes are left to compare
         device.comm.barrier("all_reduce", [layout.note for layout in layouts])
+    if groups is not None and len(rows) > 1:  # as a tensor, they may differ
+        chosen = [hashable(row[2]) for row in rows]
+        if chosen.count(chosen[0]) < len(rows):
+            device.comm.barrier("all_reduce", [f"groups={each}" for each in chosen])
     totals = BucketedAllReduce(device, layouts[0], op, groups)(arrays)
     return [list(map(like_operand, own, row[0])) for own, row in zip(totals, rows)]

@@ -68,6 +68,7 @@ class Label(NamedTuple):
     note: str = ""  # what else the devices must agree on
     on_host: bool = False
     keeps_0d: bool = False  # a 0-d result stays an array
+    undoes: bool = False  # its result has the shape of an earlier call's argument
 
 
 def _as_bytes(x: np.ndarray, settings: Settings) -> np.ndarray:

@@ -154,7 +154,8 @@ class Source:
             arguments = self._arguments((step.args, step.kwargs), {})
         if op.transparent:
             return target + arguments
-        if op.prepare and self._device.may_use_fast_paths and _has_fixed_forms(step.args[0]):
+        fixed = op.prepare and _has_fixed_forms(step.args[0]) and not values_in(step.args[1:])
+        if op.prepare and fixed and self._device.may_use_fast_paths:
             forms = tuple(value.forms[0] for value in step.args[0])
             name = self._name(op.prepare(self._device, forms, step.args), op.name)
             return f"{target}{name}({self._expression(step.args[0])})"

@@ -158,7 +158,7 @@ class Tracer(Layer):
     def read_shape(self, tensor: ParallelTensor) -> None:
         if id(tensor) in self._values and self.value_of(tensor).dynamic:
             if collective := self.value_of(tensor).sized_by:
-                what = f"on the lengths that other processes give to {collective}"
+                what = f"on the lengths that other devices give to {collective}"
                 remedy = "Read the shape of its argument, or pass the length in"
             else:
                 what, remedy = "on values", "Use a mask that keeps the shape"
@@ -243,7 +243,9 @@ class Tracer(Layer):
         if source is ShapeFrom.NOTHING_ELSE:
             return False
         if source is ShapeFrom.PEERS:
-            return self.device.size > self.device.count
+            _, settings, label = args
+            chosen = [t for t in tensors_in(settings) if not self.value_of(t).constant]
+            return self.device.size > self.device.count or (bool(chosen) and not label.undoes)
         if source is ShapeFrom.LONE_ARGUMENT:
             return len(args) == 1
         from_first_too = source is ShapeFrom.SIZES or (op.on_host and not op.method)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from collectives.backend import Index, Settings, Shape, along, partition, split_bounds
+from collectives.backend import Index, Settings, Shape, along, hashable, partition, split_bounds
 from parallel_device.autodiff.primitives import (
     Shapes,
     Value,
@@ -45,7 +45,7 @@ from parallel_device.spmd.communication import (
 )
 from parallel_device.spmd.exact_sum import exact_sum_rows
 
-BACKWARD = Label(note="in a backward pass")
+BACKWARD = Label(note="in a backward pass", undoes=True)
 
 
 def sum_over_devices(
@@ -111,7 +111,7 @@ def _nonlinear_reduce_scatter(x: ParallelTensor, settings: Settings, label: Labe
 def piece_lengths(shape: Shape, axis: int, count: int, sizes: ArrayLike | None) -> np.ndarray:
     """The lengths of the `count` pieces in which an array of this shape was split; on the host."""
     if sizes is not None:
-        return np.array(sizes)
+        return np.array([int(size) for size in hashable(sizes)])
     bounds = [split_bounds(shape[axis] if shape else 1, count, i) for i in range(count)]
     return np.array([stop - start for start, stop in bounds])
 

@@ -137,3 +137,31 @@ def test_exact_sum_is_fsum(device, rng):
     assert_same(np.asarray(par.exact_sum(device.shard(halfway))), np.float32(2**24 + 2), exact=True)
     assert complex(par.exact_sum(device.shard(np.array([1e20j, 1 + 1j, -1e20j])))) == 1 + 1j
     assert int(par.exact_sum(device.shard(np.full(5, 100, "i1")))) == 500
+
+
+@pytest.mark.filterwarnings("ignore:par.function")
+def test_a_replay_follows_sizes_that_change():
+    def mean(x, sizes):
+        y = par.all_to_all(x, sizes=sizes)
+        return y.sum() / y.shape[0]
+
+    device = par.ParallelDevice(2)
+    x, squares = (
+        device.shard(values(0, 8)),
+        par.grad(lambda x, s: (par.all_to_all(x, sizes=s) ** 2).sum()),
+    )
+    for f in (mean, squares):
+        traced = par.function(f)
+        for rows in ([[2, 2], [2, 2]], [[2, 2], [2, 2]], [[1, 3], [0, 4]]):
+            sizes = spread(device, np.array(rows))
+            assert_holds(device, traced(x, sizes), device.unpack(f(x, sizes)))
+
+
+def test_groups_are_checked_at_every_call():
+    device = par.ParallelDevice(2)
+    x = device.shard(values(0, 4))
+    par.all_gather(x, groups=[[0, 1]])
+    with pytest.raises(TypeError, match="integer"):
+        par.all_gather(x, groups=[[0.0, 1.0]])
+    with pytest.raises(collectives.MismatchError, match="groups"):
+        par.all_reduce(x, groups=spread(device, [np.array([[0, 1]]), np.array([[0], [1]])]))

@@ -236,5 +236,5 @@ def test_a_length_that_comes_from_other_processes_names_its_collective():
             rows = par.function(lambda x: np.ones(len(par.all_gather(x) + 1)))
             return [len(rows(device.pack([numpy.ones(1 + n * comm.rank)]))) for n in (0, 1)]
 
-    with pytest.warns(UserWarning, match="other processes give to all_gather"):
+    with pytest.warns(UserWarning, match="other devices give to all_gather"):
         assert collectives.run_threads(2, work) == [[2, 3]] * 2
