@@ -24,15 +24,19 @@ SOON = {"PARALLEL_DEVICE_TIMEOUT": "2"}
 def test_ctrl_c_at_any_point_leaves_the_device_usable(call):
     device, delays = par.ParallelDevice(2, timeout=5), random.Random(0)
     space = {"par": par, "device": device, "x": device.shard(np.arange(4.0))}
-    previous, code = (
-        signal.signal(signal.SIGALRM, signal.default_int_handler),
-        compile(call, "", "eval"),
-    )
+    code, struck = compile(call, "", "eval"), []
+
+    def interrupt(*_):
+        struck.append(True)  # in a finalizer, the exception is lost
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGALRM, interrupt)
     try:
         for _ in range(300):
+            struck.clear()
             try:
                 signal.setitimer(signal.ITIMER_REAL, delays.uniform(0.001, 0.003))
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                while not struck:
                     eval(code, space)
             except KeyboardInterrupt:
                 pass
