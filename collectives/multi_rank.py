@@ -201,8 +201,9 @@ class MultiRankCommunicator:
         return failures
 
     def _on_threads(self, run: Callable[[int], None]) -> None:
-        workers = self._run_workers = []
-        workers.extend(Worker(self._group.engine.threads) for _ in self.ranks)
+        workers = self._run_workers = [Worker(self._group.engine.threads) for _ in self.ranks]
+        for worker in workers:
+            worker.enlist()
 
         def counted(index: int) -> None:
             with workers[index]:

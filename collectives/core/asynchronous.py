@@ -58,6 +58,7 @@ class AsyncQueue:
         self._group.acquire(None)
         worker = Worker(self._group.engine.threads)
         try:
+            worker.enlist()
             self._pool.start([partial(self._work, worker)])
         except BaseException:
             worker.dismiss()

@@ -42,13 +42,16 @@ class ThreadCensus:
 
 
 class Worker:
-    """Counts one worker thread as communicating for the process, from now until the `with` block
-    that the thread enters has ended. It is made beforehand, so that a thread which is slow to start
-    doesn't look like a deadlock."""
+    """Counts one worker thread as communicating for the process, from `enlist` until the `with`
+    block that the thread enters has ended. It is enlisted beforehand, so that a thread which is slow
+    to start doesn't look like a deadlock."""
 
     def __init__(self, census: ThreadCensus) -> None:
         self._census = census
-        census.workers.add(self)
+
+    def enlist(self) -> None:
+        """Call it only once whoever will `dismiss` it after Ctrl-C has hold of it."""
+        self._census.workers.add(self)
 
     def __enter__(self) -> None:
         pass

@@ -42,6 +42,8 @@ def test_ctrl_c_at_any_point_leaves_the_device_usable(call):
                 pass
             assert [part.tolist() for part in device.unpack(eval(code, space))] == [[2, 4]] * 2
         assert np.geterr()["divide"] == "warn"
+        with pytest.raises(par.DeadlockError):  # no thread is still counted that has gone
+            device.run(lambda rank: par.recv(1 - rank), device.device_ids)
     finally:
         signal.signal(signal.SIGALRM, previous)
 
