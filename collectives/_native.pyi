@@ -1,4 +1,4 @@
-"""The C extension. csrc/shm.h and csrc/rings.h say how it works."""
+"""The C extension. csrc/communicator.h and csrc/rings.h say how it works."""
 
 from collections.abc import Callable
 from mmap import mmap
@@ -11,13 +11,11 @@ Buffers = dict[int, np.ndarray]
 def sizes(ranks: int, /) -> tuple[int, int]:
     """The bytes of shared memory that a ShmCommunicator needs, and those that Rings need."""
 
-class ShmCommunicator:
-    """Collectives among the processes of one host. `tick` is called now and then during a wait."""
+class Communicator:
+    """Collectives in C. A subtype's `tick` is called now and then during a wait."""
 
     cross_memory_from: int
-    def __new__(
-        cls, memory: mmap, rank: int, size: int, oversubscribed: bool, tick: Callable[[], None], /
-    ) -> ShmCommunicator: ...
+    longest_reduction: int
     # The `CallLock` of progress/call_lock.py.
     open: bool
     calls: int
@@ -46,8 +44,30 @@ class ShmCommunicator:
     def exchange(self, sends: Buffers, receives: Buffers, /) -> bool: ...
     def absent(self) -> list[int]: ...
 
+class ShmCommunicator(Communicator):
+    """Among the processes of one host."""
+
+    def __new__(
+        cls, memory: mmap, rank: int, size: int, oversubscribed: bool, tick: Callable[[], None], /
+    ) -> ShmCommunicator: ...
+
+class MpiCommunicator(Communicator):
+    """Among any processes, over MPI."""
+
+    def __new__(
+        cls,
+        library: tuple[int, ...],
+        tag: int,
+        world_ranks: list[int],
+        rank: int,
+        block_bytes: int,
+        oversubscribed: bool,
+        tick: Callable[[], None],
+        /,
+    ) -> MpiCommunicator: ...
+
 class Stalled(Exception):
-    """`transfer` stopped early. Its args: the bytes sent, the bytes received, the array so far."""
+    """`transfer` stopped early. Its args say how far it had come."""
 
 class Rings:
     """Ordered messages among the processes of one host."""
@@ -60,6 +80,24 @@ class Rings:
     def ready(self) -> list[int]: ...
     def acknowledge(self, source: int, size: int, /) -> None: ...
     def counts(self, peer: int, /) -> tuple[int, int, int, int, int]: ...
+    def transfer(
+        self,
+        route: tuple[int, int, tuple[int, ...]],
+        x: object,
+        dest: object,
+        source: object,
+        tag: object,
+        out: object,
+        /,
+    ) -> np.ndarray: ...
+
+class MpiTransfers:
+    """The fast path of the MPI channel."""
+
+    controls: list[tuple[int, bytes]]  # messages that it has come across, with their sources
+    allowance: int
+    def __new__(cls, library: tuple[int, ...], size: int, inline_bytes: int, /) -> MpiTransfers: ...
+    def settle(self) -> list[tuple[int, int, int, int, int]]: ...
     def transfer(
         self,
         route: tuple[int, int, tuple[int, ...]],

@@ -37,7 +37,7 @@ class Assembly:
         plan = self._plan
         total = pieces[0].astype(plan.accumulator, "C")
         for piece in pieces[1:]:
-            ufunc(total, piece, total, dtype=plan.accumulator)
+            ufunc(total, piece, out=total, dtype=plan.accumulator)
         if plan.op == "mean":
             total /= len(pieces)
         return total if plan.accumulator is plan.dtype else total.astype(plan.dtype)

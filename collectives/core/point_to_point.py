@@ -19,11 +19,12 @@ from collectives.arrays.devices import (
     to_host,
 )
 from collectives.core.arguments import check_out, integer, out_problem, rank_in
+from collectives.extension import native
 from collectives.progress.channels import InFlight, RingChannel
 from collectives.progress.group import ProcessGroup
 from collectives.progress.messages import Envelope, Message, MessageKind
+from collectives.progress.mpi_channel import Arrived, MpiChannel
 from collectives.progress.waits import WaitKind
-from collectives.transports.shm import native
 
 Peer = int | EllipsisType  # `...` as a dest or source leaves that half of a transfer out
 
@@ -42,8 +43,11 @@ class PointToPoint:
     def __init__(self, group: ProcessGroup) -> None:
         self._group, self._engine = group, group.engine
         self._world_ranks = [group.world_ranks[process] for process in group.process_of]  # by rank
-        rings = self._engine.ring_channel
-        self._rings = rings if profile.timeline is None and len(group.local_ranks) == 1 else None
+        fast = native is not None and profile.timeline is None and len(group.local_ranks) == 1
+        rings, mpi = self._engine.ring_channel, self._engine.mpi_channel
+        far = tuple(r if self._engine.channels[r] is mpi else -1 for r in self._world_ranks)
+        self._rings, self._mpi = rings if fast else None, mpi if fast and max(far) >= 0 else None
+        self._far_route = (group.context, group.local_ranks.start, far)
         on_host = tuple(rings.local_ranks.get(r, -1) for r in self._world_ranks) if rings else ()
         self._route = (group.context, group.local_ranks.start, on_host)
 
@@ -63,6 +67,20 @@ class PointToPoint:
                     else:
                         if done is not NotImplemented:
                             return done
+        if (far := self._mpi) is not None and result is None:
+            with engine.lock:
+                if self._group.lock.open and not (
+                    far.outgoing or far.incoming or engine.unreceived
+                ):
+                    try:
+                        done = far.transfers.transfer(self._far_route, x, dest, source, tag, out)
+                    except native.Stalled as stall:
+                        dest, source, result = self._take_over_mpi(far, dest, source, tag, stall)
+                        done = NotImplemented
+                    if far.transfers.allowance <= 0:
+                        engine.renew_allowance(far, receiving=source is not ...)
+                    if done is not NotImplemented:
+                        return done
         rank = self._group.local_ranks.start
         if source is not ...:  # a bad argument must not leave the send done
             self.check(source, "source", tag)
@@ -71,6 +89,23 @@ class PointToPoint:
         if dest is not ...:
             self.send(rank, x, dest, tag)
         return result if source is ... else self.recv(rank, source, tag, out)
+
+    def _take_over_mpi(
+        self, channel: MpiChannel, dest: Peer, source: Peer, tag: int, stall: Exception
+    ) -> Remainder:
+        peers = [0 if peer is ... else self._world_ranks[peer] for peer in (dest, source)]
+        arrived, result = channel.take_over(peers[0], peers[1], stall), stall.args[-1]
+        if channel.has_backlog():
+            self._engine.keep_sending()
+        if arrived is Arrived.WHOLE:
+            return Remainder(..., ..., result)
+        if arrived is Arrived.PART_OF_BODY and source is not ...:
+            try:
+                return Remainder(..., ..., self.recv(self._group.local_ranks.start, source, tag))
+            except BaseException as error:  # MPI may go on writing into the caller's `out`
+                self._group.fail(error)
+                raise
+        return Remainder(..., source, None)
 
     def _take_over(
         self, channel: RingChannel, x: object, dest: Peer, source: Peer, tag: int, stall: Exception

@@ -6,6 +6,7 @@
 
 #define SPINS 512        /* about 10 us */
 #define YIELD_NS 3000000 /* ranks in step are seldom further apart; a sleep costs 60 us */
+#define BUSY_NS 250000000
 #define LONGEST_SLEEP_NS 5000000
 #define TICK_NS 300000
 
@@ -36,10 +37,13 @@ void back_off(Backoff *backoff) {
     }
     release_gil(backoff);
     if (!backoff->began) backoff->began = backoff->ticked = now();
-    if (backoff->waited < YIELD_NS) {
+    if (backoff->waited < (backoff->busy ? BUSY_NS : YIELD_NS)) {
         sched_yield();
     } else {
-        struct timespec nap = {0, (long)LEAST(backoff->waited / 32, LONGEST_SLEEP_NS)};
+        /* Oversubscribed waiters must leave the cores to those they wait for. */
+        struct timespec nap = {
+            0, (long)(backoff->oversubscribed ? LEAST(backoff->waited / 8, 10 * LONGEST_SLEEP_NS)
+                                              : LEAST(backoff->waited / 32, LONGEST_SLEEP_NS))};
         nanosleep(&nap, NULL);
     }
     backoff->waited = now() - backoff->began;
@@ -47,10 +51,14 @@ void back_off(Backoff *backoff) {
 
 /* Now and then, run signal handlers and `tick`, which raises if the wait is hopeless. */
 int tick_if_due(Backoff *backoff, PyObject *tick) {
-    /* A oversubscribed rank waits for its turn on a core; ticking then would only lengthen the
+    /* An oversubscribed rank waits for its turn on a core; ticking then would only lengthen the
      * queue. */
-    int64_t interval = backoff->oversubscribed ? YIELD_NS : TICK_NS;
+    int64_t interval = backoff->oversubscribed || backoff->busy ? YIELD_NS : TICK_NS;
     if (!backoff->began || backoff->began + backoff->waited - backoff->ticked < interval) return 0;
+    return tick_now(backoff, tick);
+}
+
+int tick_now(Backoff *backoff, PyObject *tick) {
     hold_gil(backoff);
     if (PyErr_CheckSignals() < 0) return -1;
     PyObject *result = PyObject_CallNoArgs(tick);

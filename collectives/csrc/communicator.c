@@ -1,13 +1,12 @@
-/* The ShmCommunicator type: one call from Python for a whole collective.
+/* The base type of the communicators: one call from Python for a whole collective.
  *
  * A fast path returns its result, or NotImplemented to leave the call to Python's executor; it
  * never returns with the lock held. It declines either at once, for arguments that it doesn't take,
  * or after a first round in which the ranks posted different header hashes. Then it sets
  * `hashes_differed`, which tells the executor that this round is behind it. */
-#include "shm.h"
+#include "communicator.h"
 
 #include <structmember.h>
-#include <unistd.h>
 
 enum {
     ALL_REDUCE = 1,
@@ -54,9 +53,7 @@ static int is_zero(PyObject *object) {
     return small_int(object, 1, &value);
 }
 
-static int available(ShmComm *comm) {
-    return comm->open && !comm->locked && !comm->hashes_differed;
-}
+static int available(Comm *comm) { return comm->open && !comm->locked && !comm->hashes_differed; }
 
 /* A new reference to `out` or to a new array; NULL, with no exception, to decline. */
 static PyObject *result_for(PyObject *out, unsigned code, int ndim, const npy_intp *shape) {
@@ -78,7 +75,7 @@ static PyObject *rows_for(PyObject *out, PyObject *x, unsigned code, npy_intp ro
 }
 
 /* Allocating the result may have let another thread in, so the lock is taken last. */
-static int enter(ShmComm *comm, PyObject *result, size_t bytes) {
+static int enter(Comm *comm, PyObject *result, size_t bytes) {
     if (!available(comm)) {
         Py_XDECREF(result);
         return 0;
@@ -90,11 +87,11 @@ static int enter(ShmComm *comm, PyObject *result, size_t bytes) {
     return 1;
 }
 
-static PyObject *leave(ShmComm *comm, int outcome, PyObject *result) {
+static PyObject *leave(Comm *comm, int outcome, PyObject *result) {
     hold_gil(&comm->backoff);
     comm->owner = comm->locked = 0;
     if (outcome == DONE) return result;
-    Py_XDECREF(result);
+    if (!comm->abandoned) Py_XDECREF(result);
     if (outcome == KEYS_DIFFER) {
         comm->hashes_differed = 1;
         Py_RETURN_NOTIMPLEMENTED;
@@ -104,7 +101,7 @@ static PyObject *leave(ShmComm *comm, int outcome, PyObject *result) {
 }
 
 /* np.array_split's pieces of the rows of x. */
-static void split_rows(ShmComm *comm, PyObject *x, Span *pieces) {
+static void split_rows(Comm *comm, PyObject *x, Span *pieces) {
     Span whole = span_of(x);
     size_t rows = (size_t)PyArray_DIM(ARRAY(x), 0), row = rows ? whole.size / rows : 0;
     for (int rank = 0; rank < comm->size; rank++) {
@@ -114,25 +111,25 @@ static void split_rows(ShmComm *comm, PyObject *x, Span *pieces) {
     }
 }
 
-static void clear_spans(ShmComm *comm) { memset(comm->sends, 0, 2 * comm->size * sizeof(Span)); }
+static void clear_spans(Comm *comm) { memset(comm->sends, 0, 2 * comm->size * sizeof(Span)); }
 
-static npy_intp own_rows(ShmComm *comm, npy_intp rows) {
+static npy_intp own_rows(Comm *comm, npy_intp rows) {
     return rows / comm->size + (comm->rank < rows % comm->size);
 }
 
-static int move(ShmComm *comm, uint64_t key, int same) {
+static int move(Comm *comm, uint64_t key, int same) {
     comm->one_way = 0;
-    int outcome = start_move(comm, key, same);
-    return outcome == DONE ? finish_move(comm, same) : outcome;
+    int outcome = comm->algorithms->start_move(comm, key, same);
+    return outcome == DONE ? comm->algorithms->finish_move(comm, same) : outcome;
 }
 
-static PyObject *fast_all_reduce(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_all_reduce(Comm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(4);
     PyObject *x = args[0], *out = args[2];
     unsigned code = fast_dtype_code(x);
     int op = op_of(args[1]);
     Kernel kernel = code && op >= 0 ? find_kernel(code, op) : NULL;
-    if (!kernel) Py_RETURN_NOTIMPLEMENTED;
+    if (!kernel || span_of(x).size > (size_t)comm->longest_reduction) Py_RETURN_NOTIMPLEMENTED;
     uint64_t note_hash = PyLong_AsUnsignedLongLongMask(args[3]);
     if (note_hash == (uint64_t)-1 && PyErr_Occurred()) return NULL;
     PyObject *result = result_for(out, code, PyArray_NDIM(ARRAY(x)), PyArray_DIMS(ARRAY(x)));
@@ -144,12 +141,12 @@ static PyObject *fast_all_reduce(ShmComm *comm, PyObject *const *args, Py_ssize_
     }
     uint64_t key = mix(key_of(ALL_REDUCE, op, code, x), note_hash);
     if (!enter(comm, result, from.size)) Py_RETURN_NOTIMPLEMENTED;
-    int outcome = all_reduce(comm, key, kernel, from, to.data);
+    int outcome = comm->algorithms->all_reduce(comm, key, kernel, from, to.data);
     if (outcome == DONE && op == MEAN) divide(code, to, comm->size);
     return leave(comm, outcome, result);
 }
 
-static PyObject *fast_reduce_scatter(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_reduce_scatter(Comm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(4);
     PyObject *x = args[0];
     unsigned code = fast_dtype_code(x);
@@ -160,12 +157,13 @@ static PyObject *fast_reduce_scatter(ShmComm *comm, PyObject *const *args, Py_ss
     if (!result || !enter(comm, result, span_of(x).size)) Py_RETURN_NOTIMPLEMENTED;
     split_rows(comm, x, comm->sends);
     Span to = span_of(result);
-    int outcome = reduce_scatter(comm, key_of(REDUCE_SCATTER, op, code, x), kernel, to.data);
+    int outcome = comm->algorithms->reduce_scatter(comm, key_of(REDUCE_SCATTER, op, code, x),
+                                                   kernel, to.data);
     if (outcome == DONE && op == MEAN) divide(code, to, comm->size);
     return leave(comm, outcome, result);
 }
 
-static PyObject *fast_all_gather(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_all_gather(Comm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(3);
     PyObject *x = args[0];
     unsigned code = fast_dtype_code(x);
@@ -179,7 +177,7 @@ static PyObject *fast_all_gather(ShmComm *comm, PyObject *const *args, Py_ssize_
     return leave(comm, move(comm, key_of(ALL_GATHER, 0, code, x), 1), result);
 }
 
-static PyObject *fast_all_to_all(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_all_to_all(Comm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(4);
     PyObject *x = args[0];
     unsigned code = fast_dtype_code(x);
@@ -194,7 +192,7 @@ static PyObject *fast_all_to_all(ShmComm *comm, PyObject *const *args, Py_ssize_
 }
 
 /* permute(x, source, dest, pairs_hash), for equal shapes. A source or dest of `size` is nobody. */
-static PyObject *fast_permute(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_permute(Comm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(4);
     PyObject *x = args[0];
     unsigned code = fast_dtype_code(x);
@@ -216,7 +214,7 @@ static PyObject *fast_permute(ShmComm *comm, PyObject *const *args, Py_ssize_t g
     return leave(comm, move(comm, mix(key_of(PERMUTE, 0, code, x), pairs_hash), 0), result);
 }
 
-static PyObject *fast_gather(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_gather(Comm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(3);
     PyObject *x = args[0];
     unsigned code = fast_dtype_code(x);
@@ -245,7 +243,7 @@ static void describe(Slot *mine, PyObject *x, unsigned code) {
 
 /* The array that the root's slot describes, or with `scattered` this rank's piece of it. The slot
  * is checked: it is another process's word. */
-static PyObject *described_array(ShmComm *comm, const Slot *shared, int scattered) {
+static PyObject *described_array(Comm *comm, const Slot *shared, int scattered) {
     Slot root;
     memcpy(&root, shared, sizeof root);
     npy_intp shape[SLOT_DIMS];
@@ -257,7 +255,7 @@ static PyObject *described_array(ShmComm *comm, const Slot *shared, int scattere
     return new_array(root.code, (int)root.ndim, shape);
 }
 
-static PyObject *fast_scatter(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_scatter(Comm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(3);
     PyObject *x = args[0], *result = NULL;
     long root;
@@ -273,17 +271,17 @@ static PyObject *fast_scatter(ShmComm *comm, PyObject *const *args, Py_ssize_t g
         describe(slot(comm, comm->rank, comm->round + 1), x, code);
     }
     comm->one_way = 1;
-    int outcome = start_move(comm, mix(mix(1, SCATTER), (uint64_t)root), 0);
+    int outcome = comm->algorithms->start_move(comm, mix(mix(1, SCATTER), (uint64_t)root), 0);
     if (outcome == DONE) {
         hold_gil(&comm->backoff);
         result = described_array(comm, slot(comm, (int)root, comm->round), 1);
         if (result) comm->receives[root] = span_of(result);
-        outcome = result ? finish_move(comm, 0) : FAILED;
+        outcome = result ? comm->algorithms->finish_move(comm, 0) : FAILED;
     }
     return leave(comm, outcome, result);
 }
 
-static PyObject *fast_broadcast(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
+static PyObject *fast_broadcast(Comm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(3);
     PyObject *x = args[0], *out = args[2], *result = NULL;
     long root;
@@ -308,7 +306,7 @@ static PyObject *fast_broadcast(ShmComm *comm, PyObject *const *args, Py_ssize_t
     mine->form = 0;
     if (result) describe(mine, result, code);
     comm->one_way = 1;
-    int outcome = start_move(comm, mix(mix(1, BROADCAST), (uint64_t)root), 1);
+    int outcome = comm->algorithms->start_move(comm, mix(mix(1, BROADCAST), (uint64_t)root), 1);
     Slot *roots = slot(comm, (int)root, comm->round);
     for (int rank = 0; outcome == DONE && rank < comm->size; rank++) {
         uint64_t form = slot(comm, rank, comm->round)->form;
@@ -320,70 +318,41 @@ static PyObject *fast_broadcast(ShmComm *comm, PyObject *const *args, Py_ssize_t
     }
     if (outcome == DONE) {
         comm->receives[root] = span_of(result);
-        outcome = finish_move(comm, 1);
+        outcome = comm->algorithms->finish_move(comm, 1);
     }
     return leave(comm, outcome, result);
 }
 
-typedef PyObject *(*FastPath)(ShmComm *, PyObject *const *, Py_ssize_t);
-
-/* Gives a fast path a C-ordered copy of an array in another layout, so that it posts the same hash
- * as the ranks whose arrays are C-ordered. */
-static PyObject *in_any_layout(FastPath call, ShmComm *comm, PyObject *const *args,
-                               Py_ssize_t given) {
-    if (given < 1 || given > 4 || !PyArray_CheckExact(args[0]) ||
-        PyArray_IS_C_CONTIGUOUS(ARRAY(args[0])) || !PyArray_ISNUMBER(ARRAY(args[0])))
-        return call(comm, args, given);
-    PyObject *own[4];
-    memcpy(own, args, (size_t)given * sizeof *own);
-    if (!(own[0] = PyArray_NewCopy(ARRAY(args[0]), NPY_CORDER))) {
-        PyErr_Clear();
-        Py_RETURN_NOTIMPLEMENTED;
-    }
-    PyObject *result = call(comm, own, given);
-    Py_DECREF(own[0]);
-    return result;
-}
-
-#define IN_ANY_LAYOUT(name)                                                               \
-    static PyObject *any_##name(ShmComm *comm, PyObject *const *args, Py_ssize_t given) { \
-        return in_any_layout(fast_##name, comm, args, given);                             \
-    }
-
-IN_ANY_LAYOUT(all_reduce)
-IN_ANY_LAYOUT(reduce_scatter)
-IN_ANY_LAYOUT(all_gather)
-IN_ANY_LAYOUT(all_to_all)
-IN_ANY_LAYOUT(gather)
-IN_ANY_LAYOUT(permute)
-
-static PyObject *fast_barrier(ShmComm *comm, PyObject *Py_UNUSED(unused)) {
+static PyObject *fast_barrier(Comm *comm, PyObject *const *Py_UNUSED(args), Py_ssize_t given) {
+    EXPECT(0);
     if (!enter(comm, NULL, 0)) Py_RETURN_NOTIMPLEMENTED;
     PyObject *result = Py_NewRef(Py_None);
-    return leave(comm, run_round(comm, mix(1, BARRIER)), result);
+    return leave(comm, comm->algorithms->publish(comm, mix(1, BARRIER), (Span){NULL, 0}), result);
 }
 
 /* ---- The transport's steps. Their caller holds the lock. ---- */
 
-static PyObject *agreed(ShmComm *comm, int outcome) {
+static PyObject *agreed(Comm *comm, int outcome) {
     hold_gil(&comm->backoff);
     return outcome == FAILED ? NULL : PyBool_FromLong(outcome);
 }
 
-static PyObject *share(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
+static PyObject *share(Comm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(2);
     uint64_t key = PyLong_AsUnsignedLongLongMask(args[0]);
     if (PyErr_Occurred()) return NULL;
-    if (!PyBytes_Check(args[1]) || PyBytes_GET_SIZE(args[1]) > CHUNK)
+    if (!PyBytes_Check(args[1]) ||
+        (size_t)PyBytes_GET_SIZE(args[1]) > comm->algorithms->block_bytes(comm))
         return PyErr_Format(PyExc_ValueError, "expected a short block of bytes");
-    int outcome = publish(comm, key, (Span){PyBytes_AS_STRING(args[1]), Py_SIZE(args[1])});
+    int outcome =
+        comm->algorithms->publish(comm, key, (Span){PyBytes_AS_STRING(args[1]), Py_SIZE(args[1])});
     hold_gil(&comm->backoff);
     if (outcome != DONE) return outcome == FAILED ? NULL : Py_NewRef(Py_None);
     PyObject *blocks = PyList_New(comm->size);
     for (int rank = 0; blocks && rank < comm->size; rank++) {
-        Span theirs = published(comm, rank);
+        Span theirs = comm->algorithms->published(comm, rank);
         PyObject *block = rank == comm->rank ? Py_NewRef(args[1])
-                          : theirs.size > CHUNK
+                          : theirs.size > comm->algorithms->block_bytes(comm)
                               ? PyErr_Format(PyExc_RuntimeError, "shared memory is damaged")
                               : PyBytes_FromStringAndSize(theirs.data, (Py_ssize_t)theirs.size);
         if (block)
@@ -394,7 +363,7 @@ static PyObject *share(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
     return blocks;
 }
 
-static PyObject *transport_all_reduce(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
+static PyObject *transport_all_reduce(Comm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(4);
     PyObject *x = args[0], *out = args[1];
     unsigned code = fast_dtype_code(x);
@@ -407,10 +376,10 @@ static PyObject *transport_all_reduce(ShmComm *comm, PyObject *const *args, Py_s
     if (PyErr_Occurred()) return NULL;
     Span from = span_of(x);
     if (from.size >= WORTH_RELEASING) release_gil(&comm->backoff);
-    return agreed(comm, all_reduce(comm, key, kernel, from, span_of(out).data));
+    return agreed(comm, comm->algorithms->all_reduce(comm, key, kernel, from, span_of(out).data));
 }
 
-static int read_spans(ShmComm *comm, PyObject *pieces, Span *spans, int flags) {
+static int read_spans(Comm *comm, PyObject *pieces, Span *spans, int flags) {
     PyObject *peer, *piece;
     Py_ssize_t position = 0;
     long rank;
@@ -425,15 +394,63 @@ static int read_spans(ShmComm *comm, PyObject *pieces, Span *spans, int flags) {
     return 1;
 }
 
-static PyObject *exchange(ShmComm *comm, PyObject *const *args, Py_ssize_t given) {
+static PyObject *exchange(Comm *comm, PyObject *const *args, Py_ssize_t given) {
     EXPECT(2);
     if (!read_spans(comm, args[0], comm->sends, NPY_ARRAY_C_CONTIGUOUS) ||
         !read_spans(comm, args[1], comm->receives, NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_WRITEABLE))
         return PyErr_Format(PyExc_ValueError, "expected contiguous arrays, by peer");
-    return agreed(comm, move(comm, 0, 0));
+    comm->one_way = 0;
+    return agreed(comm, comm->algorithms->exchange(comm));
 }
 
-static PyObject *absent(ShmComm *comm, PyObject *Py_UNUSED(unused)) {
+typedef PyObject *(*Method)(Comm *, PyObject *const *, Py_ssize_t);
+
+/* What MPI may still read or write after a failed call is never freed. */
+static PyObject *as_given(Method call, Comm *comm, PyObject *const *args, Py_ssize_t given) {
+    PyObject *result = call(comm, args, given);
+    if (!result && comm->abandoned) {
+        Py_INCREF(comm);
+        for (Py_ssize_t i = 0; i < given; i++) Py_INCREF(args[i]);
+    }
+    return result;
+}
+
+/* Gives a fast path a C-ordered copy of an array in another layout, so that it posts the same hash
+ * as the ranks whose arrays are C-ordered. */
+static PyObject *in_any_layout(Method call, Comm *comm, PyObject *const *args, Py_ssize_t given) {
+    if (given < 1 || given > 4 || !PyArray_CheckExact(args[0]) ||
+        PyArray_IS_C_CONTIGUOUS(ARRAY(args[0])) || !PyArray_ISNUMBER(ARRAY(args[0])))
+        return as_given(call, comm, args, given);
+    PyObject *own[4];
+    memcpy(own, args, (size_t)given * sizeof *own);
+    if (!(own[0] = PyArray_NewCopy(ARRAY(args[0]), NPY_CORDER))) {
+        PyErr_Clear();
+        Py_RETURN_NOTIMPLEMENTED;
+    }
+    PyObject *result = as_given(call, comm, own, given);
+    Py_DECREF(own[0]);
+    return result;
+}
+
+#define ENTRY(name, function, how)                                                      \
+    static PyObject *call_##name(Comm *comm, PyObject *const *args, Py_ssize_t given) { \
+        return how(function, comm, args, given);                                        \
+    }
+
+ENTRY(all_reduce, fast_all_reduce, in_any_layout)
+ENTRY(reduce_scatter, fast_reduce_scatter, in_any_layout)
+ENTRY(all_gather, fast_all_gather, in_any_layout)
+ENTRY(all_to_all, fast_all_to_all, in_any_layout)
+ENTRY(gather, fast_gather, in_any_layout)
+ENTRY(permute, fast_permute, in_any_layout)
+ENTRY(broadcast, fast_broadcast, as_given)
+ENTRY(scatter, fast_scatter, as_given)
+ENTRY(barrier, fast_barrier, as_given)
+ENTRY(share, share, as_given)
+ENTRY(transport_all_reduce, transport_all_reduce, as_given)
+ENTRY(exchange, exchange, as_given)
+
+static PyObject *absent(Comm *comm, PyObject *Py_UNUSED(unused)) {
     PyObject *ranks = PyList_New(0);
     for (int rank = 0; ranks && rank < comm->size; rank++) {
         if (atomic_load(&slot(comm, rank, comm->round)->round) == comm->round) continue;
@@ -444,78 +461,67 @@ static PyObject *absent(ShmComm *comm, PyObject *Py_UNUSED(unused)) {
     return ranks;
 }
 
-static PyObject *acquire(ShmComm *comm, PyObject *frame) {
+static PyObject *acquire(Comm *comm, PyObject *frame) {
     if (comm->locked) Py_RETURN_FALSE;
     comm->locked = 1;
     comm->owner = frame == Py_None ? 0 : PyThread_get_thread_ident();
     Py_RETURN_TRUE;
 }
 
-static PyObject *release(ShmComm *comm, PyObject *Py_UNUSED(unused)) {
+static PyObject *release(Comm *comm, PyObject *Py_UNUSED(unused)) {
     comm->owner = comm->locked = 0;
     Py_RETURN_NONE;
 }
 
-static int traverse(ShmComm *comm, visitproc visit, void *arg) {
+static int traverse(Comm *comm, visitproc visit, void *arg) {
     Py_VISIT(comm->tick);
     return 0;
 }
 
-static int clear(ShmComm *comm) {
+static int clear(Comm *comm) {
     Py_XSETREF(comm->tick, Py_NewRef(Py_None));
     return 0;
 }
 
-static void destroy(ShmComm *comm) {
+static void destroy(Comm *comm) {
     PyObject_GC_UnTrack(comm);
     Py_XDECREF(comm->tick);
     PyBuffer_Release(&comm->memory);
     PyMem_Free(comm->sends);
-    free(comm->scratch);
+    if (comm->algorithms) comm->algorithms->destroy(comm);
     Py_TYPE(comm)->tp_free(comm);
 }
 
-static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    ShmComm *comm = (ShmComm *)type->tp_alloc(type, 0);
-    PyObject *tick;
-    if (!comm) return NULL;
-    if (!PyArg_ParseTuple(args, "w*iipO", &comm->memory, &comm->rank, &comm->size,
-                          &comm->backoff.oversubscribed, &tick))
-        goto fail;
-    if (comm->size < 2 || comm->rank < 0 || comm->rank >= comm->size ||
-        (size_t)comm->memory.len < shm_bytes(comm->size) || (uintptr_t)comm->memory.buf % LINE) {
-        PyErr_SetString(PyExc_ValueError, "the memory doesn't suit this rank and size");
-        goto fail;
+int set_up(Comm *comm, const Algorithms *algorithms, PyObject *tick) {
+    if (comm->size < 2 || comm->rank < 0 || comm->rank >= comm->size) {
+        PyErr_SetString(PyExc_ValueError, "expected one of several ranks");
+        return -1;
     }
-    comm->sends = PyMem_Calloc(2 * (size_t)comm->size, sizeof(Span));
-    if (!comm->sends || posix_memalign((void **)&comm->scratch, LINE, CHUNK)) {
+    if (!(comm->sends = PyMem_Calloc(2 * (size_t)comm->size, sizeof(Span)))) {
         PyErr_NoMemory();
-        goto fail;
+        return -1;
     }
     comm->receives = comm->sends + comm->size;
+    comm->algorithms = algorithms;
+    comm->longest_reduction = PY_SSIZE_T_MAX;
     comm->tick = Py_NewRef(tick);
     comm->open = 1;
-    lay_out(comm);
-    comm->states[comm->rank].pid = getpid();
-    return (PyObject *)comm;
-fail:
-    Py_DECREF(comm);
-    return NULL;
+    return 0;
 }
 
 static PyMethodDef methods[] = {
-    METHOD("all_reduce", any_all_reduce, METH_FASTCALL),
-    METHOD("reduce_scatter", any_reduce_scatter, METH_FASTCALL),
-    METHOD("all_gather", any_all_gather, METH_FASTCALL),
-    METHOD("all_to_all", any_all_to_all, METH_FASTCALL),
-    METHOD("broadcast", fast_broadcast, METH_FASTCALL),
-    METHOD("gather", any_gather, METH_FASTCALL),
-    METHOD("scatter", fast_scatter, METH_FASTCALL),
-    METHOD("permute", any_permute, METH_FASTCALL),
-    METHOD("barrier", fast_barrier, METH_NOARGS),
-    METHOD("share", share, METH_FASTCALL),
-    METHOD("transport_all_reduce", transport_all_reduce, METH_FASTCALL),
-    METHOD("exchange", exchange, METH_FASTCALL),
+    METHOD("all_reduce", call_all_reduce, METH_FASTCALL),
+    METHOD("reduce_scatter", call_reduce_scatter, METH_FASTCALL),
+    METHOD("all_gather", call_all_gather, METH_FASTCALL),
+    METHOD("all_to_all", call_all_to_all, METH_FASTCALL),
+    METHOD("broadcast", call_broadcast, METH_FASTCALL),
+    METHOD("gather", call_gather, METH_FASTCALL),
+    METHOD("scatter", call_scatter, METH_FASTCALL),
+    METHOD("permute", call_permute, METH_FASTCALL),
+    METHOD("barrier", call_barrier, METH_FASTCALL),
+    METHOD("share", call_share, METH_FASTCALL),
+    METHOD("transport_all_reduce", call_transport_all_reduce, METH_FASTCALL),
+    METHOD("exchange", call_exchange, METH_FASTCALL),
     METHOD("absent", absent, METH_NOARGS),
     METHOD("acquire", acquire, METH_O),
     METHOD("release", release, METH_NOARGS),
@@ -523,20 +529,20 @@ static PyMethodDef methods[] = {
 };
 
 static PyMemberDef members[] = {
-    {"open", T_BOOL, offsetof(ShmComm, open), 0, NULL},
-    {"locked", T_BOOL, offsetof(ShmComm, locked), READONLY, NULL},
-    {"hashes_differed", T_BOOL, offsetof(ShmComm, hashes_differed), 0, NULL},
-    {"owner", T_ULONG, offsetof(ShmComm, owner), READONLY, NULL},
-    {"calls", T_ULONGLONG, offsetof(ShmComm, calls), 0, NULL},
-    {"cross_memory_from", T_PYSSIZET, offsetof(ShmComm, cross_memory_from), 0, NULL},
+    {"open", T_BOOL, offsetof(Comm, open), 0, NULL},
+    {"locked", T_BOOL, offsetof(Comm, locked), READONLY, NULL},
+    {"hashes_differed", T_BOOL, offsetof(Comm, hashes_differed), 0, NULL},
+    {"owner", T_ULONG, offsetof(Comm, owner), READONLY, NULL},
+    {"calls", T_ULONGLONG, offsetof(Comm, calls), 0, NULL},
+    {"longest_reduction", T_PYSSIZET, offsetof(Comm, longest_reduction), 0, NULL},
+    {"cross_memory_from", T_PYSSIZET, offsetof(Comm, cross_memory_from), 0, NULL},
     {NULL},
 };
 
-PyTypeObject ShmCommunicatorType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "collectives._native.ShmCommunicator",
-    .tp_basicsize = sizeof(ShmComm),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
-    .tp_new = create,
+PyTypeObject CommunicatorType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "collectives._native.Communicator",
+    .tp_basicsize = sizeof(Comm),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE,
     .tp_dealloc = (destructor)destroy,
     .tp_traverse = (traverseproc)traverse,
     .tp_clear = (inquiry)clear,

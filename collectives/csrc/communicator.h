@@ -1,13 +1,7 @@
-/* The shared memory on which the ranks of one host run collectives.
+/* A communicator in C: the state of a call, and the algorithms that a transport gives it.
  *
- * A collective is a series of rounds. In a round each rank fills its outgoing buffers, posts the
- * round's number in its slot (release), waits for that number in every other slot (acquire), and
- * reads its incoming buffers. Slots and public buffers come in twos, used in turn: nobody posts
- * round r + 1 before it has read round r, so round r + 2 may overwrite it.
- *
- * Each pair of ranks has two cells, and swaps them every round, so that a rank writes next into
- * the cell that it has just read. Its cache already holds those lines; between cores that share
- * no cache, that is more than twice as fast as always writing the same cell. */
+ * A collective is a series of rounds. In the first, each rank posts a slot with the hash of its
+ * call, and learns every other rank's slot; small arrays travel with it. */
 #pragma once
 #include "native.h"
 
@@ -34,15 +28,21 @@ typedef struct {
 
 _Static_assert(sizeof(Slot) == LINE && sizeof(RankState) == 3 * LINE, "slots must not share lines");
 
+typedef struct Algorithms Algorithms;
+
 typedef struct {
     PyObject_HEAD
+    const Algorithms *algorithms;
+    struct Mpi *mpi; /* the state of mpi_algorithms.c */
     Py_buffer memory;
-    RankState *states;
+    RankState *states; /* shared on shm; over MPI, this rank's copies */
     char *publics, *cells;
     size_t cell_size;
     Py_ssize_t
         cross_memory_from; /* pieces this large are read from the peer's own memory; 0 for never */
+    Py_ssize_t longest_reduction; /* the fast path declines more bytes than this */
     int rank, size;
+    char abandoned;                     /* a call has failed, and MPI may still use its arrays */
     char locked, open, hashes_differed; /* as in progress/call_lock.py */
     unsigned long owner;
     char one_way;  /* in this call, data only leaves the root */
@@ -52,21 +52,37 @@ typedef struct {
     Span *sends, *receives;   /* by peer */
     PyObject *tick;
     Backoff backoff;
-} ShmComm;
+} Comm;
 
 enum { FAILED = -1, KEYS_DIFFER = 0, DONE = 1 };
 
-static inline Slot *slot(ShmComm *comm, int rank, uint64_t round) {
+static inline Slot *slot(Comm *comm, int rank, uint64_t round) {
     return &comm->states[rank].slots[round & 1];
 }
 
-void lay_out(ShmComm *comm);
-int run_round(ShmComm *comm, uint64_t key);
-/* One round, after which every other rank finds the block, of at most CHUNK bytes, `published`. */
-int publish(ShmComm *comm, uint64_t key, Span block);
-Span published(ShmComm *comm, int rank);
-int all_reduce(ShmComm *comm, uint64_t key, Kernel kernel, Span x, char *out);
-/* These read `sends` and `receives`. With `same`, every peer is sent sends[rank]. */
-int reduce_scatter(ShmComm *comm, uint64_t key, Kernel kernel, char *out);
-int start_move(ShmComm *comm, uint64_t key, int same);
-int finish_move(ShmComm *comm, int same);
+static inline Span part(Span whole, size_t offset, size_t limit) {
+    if (offset >= whole.size) return (Span){whole.data, 0};
+    return (Span){whole.data + offset, LEAST(whole.size - offset, limit)};
+}
+
+#define EACH_PEER(peer)                                                                    \
+    for (int peer = comm->rank + 1 == comm->size ? 0 : comm->rank + 1; peer != comm->rank; \
+         peer = peer + 1 == comm->size ? 0 : peer + 1)
+
+/* They return an outcome, and touch Python only to wait. */
+struct Algorithms {
+    /* One round, after which every other rank finds the block `published`. */
+    int (*publish)(Comm *comm, uint64_t key, Span block);
+    Span (*published)(Comm *comm, int rank);
+    size_t (*block_bytes)(Comm *comm); /* the most that can be published */
+    int (*all_reduce)(Comm *comm, uint64_t key, Kernel kernel, Span x, char *out);
+    /* These read `sends` and `receives`. With `same`, every peer is sent sends[rank]. */
+    int (*reduce_scatter)(Comm *comm, uint64_t key, Kernel kernel, char *out);
+    int (*start_move)(Comm *comm, uint64_t key, int same);
+    int (*finish_move)(Comm *comm, int same);
+    int (*exchange)(Comm *comm); /* a move among ranks that have agreed already */
+    void (*destroy)(Comm *comm);
+};
+
+/* For a subtype's constructor, once it has set `rank` and `size`. -1 with an exception set. */
+int set_up(Comm *comm, const Algorithms *algorithms, PyObject *tick);

@@ -1,4 +1,4 @@
-/* collectives._native: what the shm transport can't do fast or safely in Python. */
+/* collectives._native: what the transports can't do fast or safely in Python. */
 #define NATIVE_MODULE
 #include "native.h"
 
@@ -40,6 +40,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddObjectRef(module, "Stalled", Stalled) < 0 ||
                    PyModule_AddType(module, &ShmCommunicatorType) < 0 ||
+                   PyModule_AddType(module, &MpiCommunicatorType) < 0 ||
+                   PyModule_AddType(module, &MpiTransfersType) < 0 ||
                    PyModule_AddType(module, &RingsType) < 0))
         Py_CLEAR(module);
     return module;

@@ -71,6 +71,7 @@ void stream(char *to, const char *from, size_t size); /* a copy that passes the 
 typedef struct {
     PyThreadState *saved; /* set while the GIL is released */
     int oversubscribed;   /* more ranks than cores: spinning only delays the peer */
+    int busy;             /* data moves only while the waiter polls, so it sleeps much later */
     unsigned spins;
     int64_t began, ticked, waited; /* nanoseconds */
 } Backoff;
@@ -79,6 +80,7 @@ int64_t now(void);
 void release_gil(Backoff *backoff);
 void hold_gil(Backoff *backoff);
 void back_off(Backoff *backoff); /* spin, yield or sleep, by how long the wait has lasted */
+int tick_now(Backoff *backoff, PyObject *tick);
 int tick_if_due(Backoff *backoff, PyObject *tick); /* -1 with an exception set */
 
 static inline void progressed(Backoff *backoff) {
@@ -94,7 +96,8 @@ int read_cross_memory(int64_t pid, Span to,
 
 #define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
 
-extern PyTypeObject ShmCommunicatorType, RingsType;
-extern PyObject *Stalled; /* the exception of transfer.c */
+extern PyTypeObject CommunicatorType, ShmCommunicatorType, MpiCommunicatorType, MpiTransfersType,
+    RingsType;
+extern PyObject *Stalled; /* raised by a transfer that Python must finish */
 size_t shm_bytes(int size);
 size_t rings_bytes(int size);

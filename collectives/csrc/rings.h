@@ -14,7 +14,7 @@
  * tried.
  */
 #pragma once
-#include "native.h"
+#include "messages.h"
 
 #define FRAMES 16
 #define RING_BUDGET (1024 * 1024) /* per rank, whatever the number of peers */
@@ -22,7 +22,6 @@
 #define TRY_OTHER_EVERY 32
 #define OFFER UINT32_MAX /* in place of a frame's size */
 #define LONGEST_READ_NS 120e9
-#define GIVE_UP_NS 2000000 /* then Python takes over, and watches the wait */
 
 typedef struct {
     _Atomic uint32_t stamp;
@@ -42,16 +41,6 @@ typedef struct {                         /* written by the reader */
     _Atomic uint64_t taken;              /* bytes that the program has received */
     _Alignas(64) _Atomic uint64_t offer; /* the last one's frame number and state; by both */
 } Receipt;
-
-typedef struct { /* the layout of HEADER in progress/messages.py */
-    uint8_t kind, ndim;
-    uint16_t code;
-    uint32_t source, dest, context;
-    int64_t tag;
-    int64_t shape[NPY_MAXDIMS];
-} Header;
-
-#define HEADER_SIZE(ndim) (offsetof(Header, shape) + sizeof(int64_t) * (size_t)(ndim))
 
 typedef struct {
     uint64_t written, freed, read; /* frames; `freed` is the peer's count when last seen */
@@ -81,5 +70,5 @@ int answer_offer(Rings *rings, int from, size_t header_size, Span body);
 void add_taken(Rings *rings, int from, uint64_t bytes);
 PyObject *damaged(void);
 
-/* transfer.c */
+/* ring_transfer.c */
 PyObject *transfer(Rings *rings, PyObject *const *args, Py_ssize_t given);

@@ -1,5 +1,16 @@
-/* The algorithms on shared memory. They touch Python only to wait. */
-#include "shm.h"
+/* The ShmCommunicator type: collectives in the shared memory of one host.
+ *
+ * In a round each rank fills its outgoing buffers, posts the
+ * round's number in its slot (release), waits for that number in every other slot (acquire), and
+ * reads its incoming buffers. Slots and public buffers come in twos, used in turn: nobody posts
+ * round r + 1 before it has read round r, so round r + 2 may overwrite it.
+ *
+ * Each pair of ranks has two cells, and swaps them every round, so that a rank writes next into
+ * the cell that it has just read. Its cache already holds those lines; between cores that share
+ * no cache, that is more than twice as fast as always writing the same cell. */
+#include "communicator.h"
+
+#include <unistd.h>
 
 #define STREAM_FROM \
     (12 << 20)            /* a result this large would only push everything else out of cache */
@@ -22,41 +33,32 @@ size_t shm_bytes(int size) {
     return state_bytes(size) + public_bytes(size) + (size_t)size * (size - 1) * cell_size(size);
 }
 
-void lay_out(ShmComm *comm) {
+static void lay_out(Comm *comm) {
     comm->states = comm->memory.buf;
     comm->publics = (char *)comm->memory.buf + state_bytes(comm->size);
     comm->cells = comm->publics + public_bytes(comm->size);
     comm->cell_size = cell_size(comm->size);
 }
 
-static char *cell(ShmComm *comm, int from, int to, uint64_t round) {
+static char *cell(Comm *comm, int from, int to, uint64_t round) {
     size_t low = LEAST(from, to), high = from + to - low;
     size_t pair = high * (high - 1) / 2 + low;
     return comm->cells + (2 * pair + ((round + (from < to)) & 1)) * comm->cell_size;
 }
 
 /* Where `from` puts what all its peers read. With one peer, their cell is the better place. */
-static char *public(ShmComm *comm, int from, uint64_t round) {
+static char *public(Comm *comm, int from, uint64_t round) {
     if (comm->size == 2) return cell(comm, from, 1 - from, round);
     return comm->publics + (2 * (size_t)from + (round & 1)) * CHUNK;
 }
 
 /* The buffer that carries a piece of `bytes` bytes in all. */
-static char *carrier(ShmComm *comm, int from, int to, uint64_t round, int same, size_t bytes) {
+static char *carrier(Comm *comm, int from, int to, uint64_t round, int same, size_t bytes) {
     if (bytes <= TINY && (same || comm->size == 2)) return slot(comm, from, round)->tiny;
     return same ? public(comm, from, round) : cell(comm, from, to, round);
 }
 
-static Span part(Span whole, size_t offset, size_t limit) {
-    if (offset >= whole.size) return (Span){whole.data, 0};
-    return (Span){whole.data + offset, LEAST(whole.size - offset, limit)};
-}
-
-#define EACH_PEER(peer)                                                                    \
-    for (int peer = comm->rank + 1 == comm->size ? 0 : comm->rank + 1; peer != comm->rank; \
-         peer = peer + 1 == comm->size ? 0 : peer + 1)
-
-int run_round(ShmComm *comm, uint64_t key) {
+static int run_round(Comm *comm, uint64_t key) {
     uint64_t round = ++comm->round;
     Slot *mine = slot(comm, comm->rank, round);
     int outcome = DONE;
@@ -77,19 +79,19 @@ int run_round(ShmComm *comm, uint64_t key) {
     return outcome;
 }
 
-int publish(ShmComm *comm, uint64_t key, Span block) {
+static int publish(Comm *comm, uint64_t key, Span block) {
     copy(public(comm, comm->rank, comm->round + 1), block.data, block.size);
     slot(comm, comm->rank, comm->round + 1)->longest = block.size;
     return run_round(comm, key);
 }
 
-Span published(ShmComm *comm, int rank) {
+static Span published(Comm *comm, int rank) {
     if (rank == comm->rank) return (Span){NULL, 0};
     return (Span){public(comm, rank, comm->round), slot(comm, rank, comm->round)->longest};
 }
 
 /* Reduce this round's pieces in rank order, so that every rank computes the same bits. */
-static void fold(ShmComm *comm, Kernel kernel, char *to, const char *mine, size_t bytes, int same,
+static void fold(Comm *comm, Kernel kernel, char *to, const char *mine, size_t bytes, int same,
                  size_t whole) {
     const char *sum = NULL;
     for (int rank = 0; rank < comm->size; rank++) {
@@ -101,7 +103,7 @@ static void fold(ShmComm *comm, Kernel kernel, char *to, const char *mine, size_
 }
 
 /* One round: everyone publishes its array, and reduces all of them. */
-static int all_reduce_whole(ShmComm *comm, uint64_t key, Kernel kernel, Span x, char *out) {
+static int all_reduce_whole(Comm *comm, uint64_t key, Kernel kernel, Span x, char *out) {
     char *shown = carrier(comm, comm->rank, 0, comm->round + 1, 1, x.size);
     copy(shown, x.data, x.size);
     int outcome = run_round(comm, key);
@@ -120,7 +122,7 @@ static void deliver(int streamed, char *to, const char *from, size_t size) {
 
 /* Two rounds for each stretch of the array. The stretch is cut in one slice per rank; a rank
  * collects its slice from everyone, reduces it, and publishes the result. */
-int all_reduce(ShmComm *comm, uint64_t key, Kernel kernel, Span x, char *out) {
+static int all_reduce(Comm *comm, uint64_t key, Kernel kernel, Span x, char *out) {
     size_t size = (size_t)comm->size;
     if (x.size <= (size == 2 ? CHUNK / 4 : CHUNK / 2 / size) || x.size <= TINY)
         return all_reduce_whole(comm, key, kernel, x, out);
@@ -154,7 +156,7 @@ int all_reduce(ShmComm *comm, uint64_t key, Kernel kernel, Span x, char *out) {
     return DONE;
 }
 
-int reduce_scatter(ShmComm *comm, uint64_t key, Kernel kernel, char *out) {
+static int reduce_scatter(Comm *comm, uint64_t key, Kernel kernel, char *out) {
     Span own = comm->sends[comm->rank];
     size_t longest = comm->sends[0].size, done = 0;
     do {
@@ -177,14 +179,14 @@ int reduce_scatter(ShmComm *comm, uint64_t key, Kernel kernel, char *out) {
  * senders go. The first round carries both a chunk and, in `longest`, what the ranks need to
  * choose. */
 
-static int uses_cross_memory(ShmComm *comm, size_t bytes) {
+static int uses_cross_memory(Comm *comm, size_t bytes) {
     size_t factor = comm->one_way ? ONE_WAY_FACTOR : 1;
     return comm->cross_memory_from > TINY && bytes >= (size_t)comm->cross_memory_from * factor;
 }
 
-static size_t step(ShmComm *comm, int same) { return same ? CHUNK : comm->cell_size; }
+static size_t step(Comm *comm, int same) { return same ? CHUNK : comm->cell_size; }
 
-static void put_chunks(ShmComm *comm, int same, size_t done) {
+static void put_chunks(Comm *comm, int same, size_t done) {
     EACH_PEER (peer) {
         Span whole = comm->sends[same ? comm->rank : peer];
         Span piece = part(whole, done, step(comm, same));
@@ -194,7 +196,7 @@ static void put_chunks(ShmComm *comm, int same, size_t done) {
     }
 }
 
-static int push_all(ShmComm *comm, int same, size_t longest, Span kept) {
+static int push_all(Comm *comm, int same, size_t longest, Span kept) {
     for (size_t done = 0;;) {
         EACH_PEER (peer) {
             Span whole = comm->receives[peer], piece = part(whole, done, step(comm, same));
@@ -212,7 +214,7 @@ static int push_all(ShmComm *comm, int same, size_t longest, Span kept) {
 }
 
 /* KEYS_DIFFER, on every rank, if the kernel refused any of them. */
-static int read_all_cross_memory(ShmComm *comm, int same, Span kept) {
+static int read_all_cross_memory(Comm *comm, int same, Span kept) {
     EACH_PEER (peer) {
         uint64_t address = (uintptr_t)comm->sends[same ? comm->rank : peer].data;
         copy(carrier(comm, comm->rank, peer, comm->round + 1, 0, 8), &address, 8);
@@ -230,7 +232,7 @@ static int read_all_cross_memory(ShmComm *comm, int same, Span kept) {
     return run_round(comm, refused);
 }
 
-int start_move(ShmComm *comm, uint64_t key, int same) {
+static int start_move(Comm *comm, uint64_t key, int same) {
     size_t longest = 0;
     EACH_PEER (peer) {
         size_t bytes = comm->sends[same ? comm->rank : peer].size;
@@ -241,7 +243,7 @@ int start_move(ShmComm *comm, uint64_t key, int same) {
     return run_round(comm, key);
 }
 
-int finish_move(ShmComm *comm, int same) {
+static int finish_move(Comm *comm, int same) {
     size_t longest = 0;
     for (int rank = 0; rank < comm->size; rank++) {
         size_t bytes = slot(comm, rank, comm->round)->longest;
@@ -256,3 +258,44 @@ int finish_move(ShmComm *comm, int same) {
     comm->cross_memory_from = 0;
     return start_move(comm, 0, same) == FAILED ? FAILED : finish_move(comm, same);
 }
+
+static int exchange(Comm *comm) {
+    return start_move(comm, 0, 0) == FAILED ? FAILED : finish_move(comm, 0);
+}
+
+static size_t block_bytes(Comm *Py_UNUSED(comm)) { return CHUNK; }
+
+static void destroy(Comm *comm) { free(comm->scratch); }
+
+static const Algorithms ON_SHM = {publish,    published,   block_bytes, all_reduce, reduce_scatter,
+                                  start_move, finish_move, exchange,    destroy};
+
+static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    Comm *comm = (Comm *)type->tp_alloc(type, 0);
+    PyObject *tick;
+    if (!comm) return NULL;
+    if (!PyArg_ParseTuple(args, "w*iipO", &comm->memory, &comm->rank, &comm->size,
+                          &comm->backoff.oversubscribed, &tick) ||
+        set_up(comm, &ON_SHM, tick) < 0)
+        goto fail;
+    if ((size_t)comm->memory.len < shm_bytes(comm->size) || (uintptr_t)comm->memory.buf % LINE) {
+        PyErr_SetString(PyExc_ValueError, "the memory doesn't suit this rank and size");
+        goto fail;
+    }
+    if (posix_memalign((void **)&comm->scratch, LINE, CHUNK)) {
+        PyErr_NoMemory();
+        goto fail;
+    }
+    lay_out(comm);
+    comm->states[comm->rank].pid = getpid();
+    return (PyObject *)comm;
+fail:
+    Py_DECREF(comm);
+    return NULL;
+}
+
+PyTypeObject ShmCommunicatorType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "collectives._native.ShmCommunicator",
+    .tp_base = &CommunicatorType,
+    .tp_new = create,
+};

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 
 class CallLock(Protocol):
-    """On shared memory this is the C communicator itself, so that its fast paths can take it."""
+    """Between processes this is the C communicator itself, whose fast paths take it."""
 
     open: bool  # false once the group has failed or been closed
     calls: int  # collectives entered so far
@@ -41,7 +41,7 @@ NOBODY = Holder(0, None)
 
 
 class PythonCallLock:
-    """The call lock of every transport but shm.
+    """The call lock of the transports that are written in Python.
 
     Ctrl-C can strike between any two lines, so no `finally` is sure to release it. Instead it
     knows its holder's frame, and so can tell when that function has gone.

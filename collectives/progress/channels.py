@@ -3,21 +3,15 @@
 import contextlib
 import itertools
 import threading
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
-from types import ModuleType
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from collectives.progress import control
-from collectives.progress.control import Acknowledgement, Traffic
+from collectives.progress.control import Traffic
 from collectives.progress.messages import Message, announced_message
 
 if TYPE_CHECKING:
-    from mpi4py import MPI
-
     from collectives._native import Rings
 
 PENDING_LIMIT = 256 << 20  # bytes sent and not yet received, from which `send` waits
@@ -177,78 +171,3 @@ class RingChannel(Channel):
     def traffic(self, peer: int) -> Traffic:
         in_c = self.rings.counts(self.local_ranks[peer])
         return Traffic(*(a + b for a, b in zip(super().traffic(peer), in_c)))
-
-
-class MpiChannel(Channel):
-    """Between any processes. A header goes as one MPI message, with the body if that is small."""
-
-    HEADER_TAG, BODY_TAG = 0, 1
-    INLINE = 2048  # below every MPI's eager limit, so receiving a probed header never waits
-
-    def __init__(
-        self,
-        mpi: ModuleType,
-        comm: "MPI.Intracomm",
-        chunks: Callable[[np.ndarray], list[np.ndarray]],
-    ) -> None:
-        super().__init__()
-        self._mpi, self._comm, self._chunks = mpi, comm, chunks
-        self._status = mpi.Status()
-        self._sending: dict[int, deque[MPI.Request]] = defaultdict(deque)
-        self._receiving: dict[int, deque[tuple[Message, list[MPI.Request]]]] = defaultdict(deque)
-        self._unacknowledged: Counter[int] = Counter()
-
-    def post(self, dest: int, message: Message) -> None:
-        header, body, requests = message.header(), message.body(), self._sending[dest]
-        inline = body.size <= self.INLINE
-        first = header + body.tobytes() if inline else header
-        requests.append(self._comm.Isend([first, self._mpi.BYTE], dest, self.HEADER_TAG))
-        if not inline:
-            requests.extend(self._comm.Isend(c, dest, self.BODY_TAG) for c in self._chunks(body))
-        self._retire(dest)
-
-    def _retire(self, dest: int) -> None:
-        requests = self._sending[dest]
-        while requests and requests[0].Test():
-            requests.popleft()
-            self.progressed = True
-        if not requests:
-            del self._sending[dest]
-
-    def _start_receiving(self, source: int, size: int) -> None:
-        first = np.empty(size, np.uint8)
-        self._comm.Recv([first, self._mpi.BYTE], source, self.HEADER_TAG)
-        message = announced_message(first.data)
-        body, requests = message.body(), []
-        if body.size <= self.INLINE:
-            body[:] = first[message.header_size :]
-        else:
-            requests = [self._comm.Irecv(c, source, self.BODY_TAG) for c in self._chunks(body)]
-        self._receiving[source].append((message, requests))
-
-    def poll(self) -> Iterator[tuple[int, Message]]:
-        for dest in list(self._sending):
-            self._retire(dest)
-        while self._comm.Iprobe(self._mpi.ANY_SOURCE, self.HEADER_TAG, self._status):
-            self._start_receiving(self._status.source, self._status.count)
-        for source, queue in list(self._receiving.items()):
-            while queue and self._mpi.Request.Testall(queue[0][1]):
-                yield source, queue.popleft()[0]
-            if not queue:
-                del self._receiving[source]
-        # MPI moves a large message only while both sides keep calling it.
-        self.progressed |= bool(self._receiving)
-
-    def acknowledge(self, source: int, size: int) -> None:
-        self._unacknowledged[source] += size
-        if self._unacknowledged[source] >= PENDING_LIMIT // 16 // self._comm.size:
-            self.flush_acknowledgements()
-
-    def flush_acknowledgements(self) -> None:
-        while self._unacknowledged:
-            source, size = self._unacknowledged.popitem()
-            self.bytes_received[source] += size
-            self.post(source, control.encode(Acknowledgement(self.bytes_received[source])))
-
-    def has_backlog(self, dest: int | None = None) -> bool:
-        return bool(self._sending) if dest is None else dest in self._sending

@@ -52,12 +52,14 @@ class Status(NamedTuple):
     entered: dict[int, int]  # collectives, by context
     traffic: dict[int, Traffic]  # by world rank; none for peers with which there was none
     blocked: list[BlockedThread]  # empty unless all its threads wait
+    to_all: bool = False  # it went to every process, and asks for theirs in return
 
     def restored(self) -> "Status":
         return Status(
             _int_keys(self.entered),
             {int(peer): Traffic(*counts) for peer, counts in self.traffic.items()},
             [BlockedThread(*thread).restored() for thread in self.blocked],
+            self.to_all,
         )
 
 

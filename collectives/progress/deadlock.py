@@ -32,6 +32,16 @@ def _blockers(waiter: int, thread: BlockedThread, stuck: dict[int, Status]) -> l
     return [] if any_peer_will_do and len(found) < len(thread.peers) else found
 
 
+def is_waited_for(own: int, statuses: dict[int, Status]) -> bool:
+    """Whether `own` is stuck, and another process can't go on until it does."""
+    return bool(statuses[own].blocked) and any(
+        _blockers(process, thread._replace(peers={own: []}), statuses)
+        for process, status in statuses.items()
+        for thread in status.blocked
+        if process != own and own in thread.peers
+    )
+
+
 def find_deadlock(own: int, statuses: dict[int, Status]) -> list[str]:
     """Who waits for whom in the deadlock that `own` is part of; nothing if there is none."""
     stuck = {process: status for process, status in statuses.items() if status.blocked}

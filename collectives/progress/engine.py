@@ -13,12 +13,14 @@ from collectives.progress import control
 from collectives.progress.channels import PENDING_LIMIT, Channel, LocalChannel, RingChannel
 from collectives.progress.control import Acknowledgement, Control, Departure, Status, Timeline
 from collectives.progress.messages import Envelope, Message, MessageKind
+from collectives.progress.mpi_channel import MpiChannel
 from collectives.progress.threads import ThreadCensus
 from collectives.source import warn_without_raising
 from collectives.workers import WorkerPool
 
 YIELD_SECONDS = 0.003
 LONGEST_SLEEP = 0.005
+LONGEST_ALLOWANCE = 1 << 20  # bytes; so late, at most, are acknowledgements over MPI
 
 
 class ProgressEngine:
@@ -34,7 +36,9 @@ class ProgressEngine:
         self.channels: list[Channel] = [local] * world_size  # by world rank
         self.remote: list[Channel] = []  # polling MPI's also advances the user's own requests
         self.ring_channel: RingChannel | None = None
+        self.mpi_channel: MpiChannel | None = None
         self.threadsafe = True  # whether a thread of ours may use the channels
+        self.core_share = 1.0  # under 1 if the host has more ranks than cores
         self.stopped = False
         self.contexts: set[int] = set()  # of the open communicators
         self.pending_closes: list[Callable[[], None]] = []  # of garbage-collected communicators
@@ -43,7 +47,7 @@ class ProgressEngine:
         self.statuses: dict[int, Status] = {}
         self.departures: dict[tuple[int, int | None], Departure] = {}  # and by context
         self.timelines: list[list[Event]] = []
-        self._allowance = PENDING_LIMIT  # bytes that can surely be sent without counting again
+        self.allowance = PENDING_LIMIT  # bytes that can surely be sent without counting again
         self._context_numbers = itertools.count(1)
         self._progress_pool = WorkerPool("collectives-progress")
         self._progress_thread_runs = False
@@ -56,10 +60,12 @@ class ProgressEngine:
                 self.channels[peer] = channel
         if isinstance(channel, RingChannel):
             self.ring_channel = channel
+        elif isinstance(channel, MpiChannel):
+            self.mpi_channel = channel
 
     def disconnect(self) -> None:
         self.stopped = True
-        self.remote, self.ring_channel = [], None
+        self.remote, self.ring_channel, self.mpi_channel = [], None, None
         self.channels = [self.local] * self.world_size
         self._progress_pool.close()
 
@@ -74,15 +80,20 @@ class ProgressEngine:
             if message.kind != MessageKind.CONTROL:
                 channel.sent[dest] += 1
                 channel.bytes_sent[dest] += message.array.nbytes
-                self._allowance -= message.array.nbytes
+                self.allowance -= message.array.nbytes
             if begun and isinstance(channel, RingChannel):
                 channel.post(dest, message, begun)
             else:
                 channel.post(dest, message)
-            if channel.has_backlog() and self.threadsafe and not self._progress_thread_runs:
-                with contextlib.suppress(RuntimeError):  # with no thread, later polls move it
-                    self._progress_pool.start([self._drain_backlog])
-                    self._progress_thread_runs = True
+            if channel.has_backlog():
+                self.keep_sending()
+
+    def keep_sending(self) -> None:
+        """Start the progress thread."""
+        if self.threadsafe and not self._progress_thread_runs:
+            with contextlib.suppress(RuntimeError):  # with no thread, later polls move it
+                self._progress_pool.start([self._drain_backlog])
+                self._progress_thread_runs = True
 
     def announce(self, content: Control, world_ranks: Iterable[int] | None = None) -> None:
         """Send a control message to these processes; by default, to all."""
@@ -116,12 +127,28 @@ class ProgressEngine:
         """Whether another send stays under the limit. The C fast path gets half of what is left."""
         with self.lock:
             rings = self.ring_channel.rings if self.ring_channel else None
-            if self._allowance <= 0 or (rings and rings.allowance <= 0):
-                self._allowance = PENDING_LIMIT - sum(self.unreceived_bytes().values())
+            if self.allowance <= 0 or (rings and rings.allowance <= 0):
+                self.allowance = PENDING_LIMIT - sum(self.unreceived_bytes().values())
                 if rings:
-                    rings.allowance = self._allowance // 2
-                    self._allowance -= rings.allowance
-            return self._allowance > 0
+                    rings.allowance = self.allowance // 2
+                    self.allowance -= rings.allowance
+            return self.allowance > 0
+
+    def renew_allowance(self, channel: MpiChannel, receiving: bool) -> None:
+        """Let the channel's fast path go on for a while, unless the limit has been reached. A poll
+        would take the next message away from it, so one that is `receiving` reads only its own."""
+        for source, message in channel.set_aside():
+            self._deliver(source, message)
+        if not receiving:
+            self.poll()
+        channel.settle()
+        if channel.has_backlog():
+            self.keep_sending()
+        self.allowance += channel.transfers.allowance
+        channel.transfers.allowance = 0
+        if self.may_send():
+            channel.transfers.allowance = min(self.allowance, LONGEST_ALLOWANCE)
+            self.allowance -= channel.transfers.allowance
 
     def poll(self) -> bool:
         """Move messages in and out. Returns whether anything moved."""
@@ -196,5 +223,7 @@ class ProgressEngine:
             self.notifier.wait(seen, LONGEST_SLEEP * (1 if self.remote else 4))
         elif idle < YIELD_SECONDS:
             os.sched_yield()
+        elif self.core_share < 1:  # waiters must leave the cores to those they wait for
+            self.notifier.wait(seen, min(idle / 8, 10 * LONGEST_SLEEP))
         else:
             self.notifier.wait(seen, min(idle / 32, LONGEST_SLEEP))

@@ -43,8 +43,8 @@ class ThreadCensus:
 
 class Worker:
     """Counts one worker thread as communicating for the process, from `enlist` until the `with`
-    block that the thread enters has ended. It is enlisted beforehand, so that a thread which is slow
-    to start doesn't look like a deadlock."""
+    block that the thread enters has ended. It is enlisted beforehand, so that a thread which is
+    slow to start doesn't look like a deadlock."""
 
     def __init__(self, census: ThreadCensus) -> None:
         self._census = census

@@ -2,6 +2,10 @@
 
 A process that has waited a moment announces its `Status`, and one that leaves or fails announces a
 `Departure`. Every verdict comes from those, so a call that needn't wait pays nothing.
+
+In an ordinary wait for a slow rank, a status goes to O(log n) processes. It goes to all once there
+is a sign of trouble: someone waits for this process while it waits itself, as in every deadlock; or
+the wait has grown so long that the missing ranks must soon be named. Those who wait then answer.
 """
 
 import time
@@ -17,7 +21,7 @@ from collectives.errors import (
     name_ranks,
 )
 from collectives.progress.control import BlockedThread, Cause, Departure, Status
-from collectives.progress.deadlock import find_deadlock
+from collectives.progress.deadlock import find_deadlock, is_waited_for
 from collectives.progress.engine import ProgressEngine
 from collectives.progress.waits import Wait, WaitKind
 from collectives.source import warn_without_raising
@@ -54,10 +58,11 @@ class Watchdog:
             return None
         wait.last_checked = now
         wait.describe()
-        self._note_deaths(wait)
         if now >= self._next_search:
+            cpu, share = time.thread_time(), SEARCH_SHARE * self._engine.core_share
+            self._note_deaths(wait)
             verdict = self._check_deadlock(wait, waited)
-            self._next_search = now + (time.monotonic() - now) / SEARCH_SHARE
+            self._next_search = now + (time.thread_time() - cpu) / share
             if verdict:
                 return verdict
         if not wait.has_deadline:
@@ -98,9 +103,10 @@ class Watchdog:
         return Verdict(error, cause._replace(text=text, timed_out_in=None))
 
     def _note_deaths(self, wait: Wait) -> None:
-        """A process that was killed announces nothing, but on this host the OS can tell."""
+        """A process that was killed announces nothing, but on this host the OS can tell. In a
+        collective its neighbours look, and tell the rest."""
         engine = self._engine
-        for peer in wait.peers:
+        for peer in wait.peers if wait.warned else self._neighbours(wait):
             pid = self.pids.get(peer)
             if pid and (peer, None) not in engine.departures and not procfs.is_running(pid):
                 engine.poll()  # it may have announced a departure just before it ended
@@ -152,17 +158,35 @@ class Watchdog:
         ]
         return Status(self._entered(), {p: t for p, t in traffic.items() if any(t)}, blocked)
 
+    def _neighbours(self, wait: Wait) -> set[int]:
+        """Of a collective's processes, those a power of two away; else all its peers."""
+        peers = list(wait.peers)
+        if wait.kind is not WaitKind.COLLECTIVE or not peers:
+            return set(peers)
+        own, steps = peers.index(self._engine.world_rank), range((len(peers) - 1).bit_length())
+        return {peers[(own + (sign << step)) % len(peers)] for step in steps for sign in (1, -1)}
+
     def _check_deadlock(self, wait: Wait, waited: float) -> Verdict | None:
         engine, status = self._engine, self._status(waited)
+        statuses = {**engine.statuses, engine.world_rank: status}
+        if waited > min(WARN_AFTER, wait.timeout / 2) / 2 or is_waited_for(
+            engine.world_rank, statuses
+        ):
+            status, peers = status._replace(to_all=True), set(range(engine.world_size))
+        else:
+            peers = self._neighbours(wait) | {
+                peer for peer, theirs in statuses.items() if theirs.to_all
+            }
+            peers = peers.union(*map(self._neighbours, engine.threads.waits.copy().values()))
         # A peer that isn't polling gets no pile of statuses: only the latest, later.
         readers = [
             peer
-            for peer, channel in enumerate(engine.channels)
-            if self._announced.get(peer) != status and not channel.has_backlog(peer)
+            for peer in peers
+            if self._announced.get(peer) != status and not engine.channels[peer].has_backlog(peer)
         ]
         engine.announce(status, readers)
         self._announced.update(dict.fromkeys(readers, status))
-        lines = find_deadlock(engine.world_rank, {**engine.statuses, engine.world_rank: status})
+        lines = find_deadlock(engine.world_rank, statuses)
         if not lines or wait.is_over():
             return None
         text = (

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 from collectives import settings
 from collectives.arrays import blas
 from collectives.errors import CollectiveTimeout
-from collectives.progress.channels import LocalChannel, MpiChannel, RingChannel
+from collectives.extension import native
+from collectives.progress.channels import LocalChannel, RingChannel
 from collectives.progress.group import Process, ProcessGroup
+from collectives.progress.mpi_channel import MpiChannel
 from collectives.source import user_line, warn_without_raising
 from collectives.transports import shm
 from collectives.transports.base import Transport
 from collectives.transports.hierarchical import HierarchicalTransport
-from collectives.transports.mpi import ABANDONED, MpiTransport, chunks
+from collectives.transports.mpi import ABANDONED, MpiTransport, NativeMpiTransport
 from collectives.transports.threads import SharedRounds, ThreadsTransport
 
 if TYPE_CHECKING:
@@ -94,37 +96,38 @@ class MpiBootstrap:
             group.Free()
         host.Free()
         self._hosts: list[int] = []  # by world rank
-        self._use_shm = self._oversubscribed = False
+        self._all_native = self._use_shm = self._oversubscribed = False
         self.process = Process(LocalChannel(comm.rank, {}), comm.size)
         self.process.engine.threadsafe = mpi.Query_thread() == mpi.THREAD_MULTIPLE
-        self.process.engine.connect(MpiChannel(mpi, self._for_messages, chunks), range(comm.size))
+        self.process.engine.connect(MpiChannel(mpi, self._for_messages), range(comm.size))
 
-    def _over_mpi(self, group: ProcessGroup, processes: list[int]) -> MpiTransport:
-        return MpiTransport(
+    def _over_mpi(self, group: ProcessGroup, processes: list[int]) -> Transport:
+        return (NativeMpiTransport if self._all_native else MpiTransport)(
             group, processes, self._mpi, self._for_collectives, self._oversubscribed
         )
 
     def _survey(self, everyone: Transport) -> None:
         """With the first group: learn who shares this host, and give them ring buffers."""
         engine = self.process.engine
-        wants_shm = shm.native is not None and settings.transport() != "mpi"
+        wants_shm = settings.transport() != "mpi"
         namespace = os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns") else 0
-        facts = everyone.gather_json((self._host, wants_shm, blas.cores(), os.getpid(), namespace))
-        hosts, want_shm, cores, pids, namespaces = zip(*facts)
-        self._hosts = list(hosts)
+        own = self._host, native is not None, wants_shm, blas.cores(), os.getpid(), namespace
+        hosts, have_native, want_shm, cores, pids, namespaces = zip(*everyone.gather_json(own))
+        self._hosts, self._all_native = list(hosts), all(have_native)
         neighbours = [rank for rank, host in enumerate(hosts) if host == self._host]
         share = blas.fair_share(cores[engine.world_rank], [cores[rank] for rank in neighbours])
         blas.share_host(share)
         self._oversubscribed = share < 0.999
+        engine.core_share = share if self._oversubscribed else 1
         self.process.watchdog.pids = {r: pids[r] for r in neighbours if namespaces[r] == namespace}
-        if not all(want_shm):
+        if not (self._all_native and all(want_shm)):
             return
-        size = shm.native.sizes(len(neighbours))[1] if len(neighbours) > 1 else 0
+        size = native.sizes(len(neighbours))[1] if len(neighbours) > 1 else 0
         memory = shm.share_memory(everyone, neighbours, size)
         self._use_shm = True
         if memory:
             local_rank = neighbours.index(engine.world_rank)
-            rings = shm.native.Rings(memory, local_rank, len(neighbours), self._oversubscribed)
+            rings = native.Rings(memory, local_rank, len(neighbours), self._oversubscribed)
             with engine.lock:
                 engine.connect(RingChannel(rings, neighbours), neighbours)
 
@@ -149,7 +152,7 @@ class MpiBootstrap:
         if len(leaders) == len(hosts):
             return None
         neighbours = [index for index in indices if hosts[index] == self._host]
-        size = shm.native.sizes(len(neighbours))[0] if len(neighbours) > 1 else 0
+        size = native.sizes(len(neighbours))[0] if len(neighbours) > 1 else 0
         everyone = self._over_mpi(group, indices)
         memory = shm.share_memory(everyone, neighbours, size)
         host = shm.ShmTransport(group, neighbours, memory, self._oversubscribed) if memory else None

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from collectives import procfs
 from collectives.errors import CollectiveTimeout, PeerError, name_ranks
+from collectives.progress.mpi_library import c_functions
 from collectives.source import user_line, warn
 from collectives.workers import WorkerPool
 
@@ -222,11 +223,12 @@ def wrong_launcher(launcher: Launcher, mpi: ModuleType) -> RuntimeError:
     )
 
 
-def _local_ranks_alive() -> set[int] | None:
-    """The ranks that Hydra's proxy on this host still has as children, if /proc shows them."""
-    proxy = next((pid for pid in procfs.ancestors() if procfs.program_name(pid) == DAEMONS[0]), 0)
+def _local_ranks_alive(proxy: int, expected: int) -> set[int] | None:
+    """The ranks that Hydra's proxy on this host still has as children, if /proc shows that some
+    may be missing."""
+    children = procfs.read(proxy, f"task/{proxy}/children").split()
     ranks = set()
-    for child in procfs.read(proxy, f"task/{proxy}/children").split():
+    for child in children if len(children) < expected else ():
         variables = procfs.read(int(child), "environ").split("\0")
         ranks |= {int(text[9:]) for text in variables if text.startswith("PMI_RANK=")}
     return ranks or None
@@ -242,8 +244,9 @@ def _watch_start(
     """MPI_Init has no deadline, and under Hydra it waits for ever for a rank that has exited."""
     began, suspicions = time.monotonic(), 0
     waiting = f"rank {launcher.rank} waits at {where} for every rank to start MPI"
+    proxy = next((pid for pid in procfs.ancestors() if procfs.program_name(pid) == DAEMONS[0]), 0)
     while not started.wait(0.5):
-        alive = _local_ranks_alive() if launcher.family == "hydra" else None
+        alive = _local_ranks_alive(proxy, launcher.local_size or 0) if proxy else None
         short = alive is not None and len(alive) < (launcher.local_size or 0)
         suspicions = suspicions + 1 if short else 0
         if alive and suspicions > (2 if launcher.rank == min(alive) else 4):
@@ -276,10 +279,9 @@ def start_mpi(
         pool.start([partial(_watch_start, *arguments)])
         try:  # through ctypes, which unlike mpi4py releases the GIL for the watching thread
             provided = ctypes.c_int()
-            library = ctypes.CDLL(mpi.__file__)
-            if not hasattr(library, "MPI_Init_thread"):  # see `_load_debians_mpich`
-                library = ctypes.CDLL(None)
-            library.MPI_Init_thread(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(provided))
+            c_functions(mpi).MPI_Init_thread(
+                None, None, mpi.THREAD_MULTIPLE, ctypes.byref(provided)
+            )
         finally:
             started.set()
             pool.close(wait=None)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from collectives.transports.base import Buffers, Transport
+from collectives.transports.native import NativeTransport
 
 
 class HierarchicalTransport(Transport):
@@ -22,6 +23,9 @@ class HierarchicalTransport(Transport):
         super().__init__(everyone.rank, everyone.size)
         self._everyone, self._host, self._leaders = everyone, host, leaders
         self.block_bytes = everyone.block_bytes
+        if isinstance(everyone, NativeTransport):  # only a large reduction gains by the hierarchy
+            self.fast_paths = self.call_lock = everyone.comm
+            everyone.comm.longest_reduction = self.block_bytes
         self._local = {rank: local for local, rank in enumerate(neighbours)}
 
     def share(self, call_hash: int, block: bytes) -> list[bytes] | None:
@@ -46,7 +50,7 @@ class HierarchicalTransport(Transport):
         if host:
             host.all_reduce(x, out, op, 0)
         if self._leaders:
-            self._leaders.reduce_agreed(out if host else x, out, op)
+            self._leaders.all_reduce(out if host else x, out, op, 0)
         if host and self._leaders:
             host.exchange(dict.fromkeys(host.peers, data), {})
         elif host:

@@ -12,13 +12,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from collectives.extension import native
 from collectives.progress.group import ProcessGroup
+from collectives.progress.mpi_channel import chunks
+from collectives.progress.mpi_library import library_of
 from collectives.transports.base import Buffers, Transport
+from collectives.transports.native import NativeTransport
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-CHUNK_BYTES = 1 << 30  # MPI counts are 32-bit in some libraries
 ROUND_BYTES = 256 << 10  # of all ranks' blocks; a second round would cost more than sending these
 SPIN_SECONDS = 3e-4
 BUSY_SECONDS = 0.25  # once everyone is in the call, data moves only while MPI is being called
@@ -26,15 +29,40 @@ BUSY_SECONDS = 0.25  # once everyone is in the call, data moves only while MPI i
 ABANDONED: list["MPI.Request"] = []  # requests of failed calls, whose buffers MPI may still use
 
 
-def chunks(data: np.ndarray) -> list[np.ndarray]:
-    if data.size <= CHUNK_BYTES:
-        return [data] if data.size else []
-    return [data[start : start + CHUNK_BYTES] for start in range(0, data.size, CHUNK_BYTES)]
+def _tag(group: ProcessGroup, mpi: ModuleType) -> int:
+    """All groups share one MPI communicator, each under a tag of its own."""
+    return group.context % (mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) + 1)
+
+
+def _block_bytes(size: int) -> int:
+    return max(ROUND_BYTES // size, 1024)
+
+
+class NativeMpiTransport(NativeTransport):
+    """Among these processes of the group, given by index. See csrc/mpi_algorithms.c."""
+
+    name = "mpi"
+
+    def __init__(
+        self,
+        group: ProcessGroup,
+        processes: list[int],
+        mpi: ModuleType,
+        comm: "MPI.Intracomm",
+        oversubscribed: bool,
+    ) -> None:
+        super().__init__(processes.index(group.process_index), len(processes))
+        self.block_bytes = _block_bytes(self.size)
+        where = _tag(group, mpi), [group.world_ranks[index] for index in processes], self.rank
+        self._use(
+            native.MpiCommunicator(
+                library_of(mpi, comm), *where, self.block_bytes, oversubscribed, group.tick
+            )
+        )
 
 
 class MpiTransport(Transport):
-    """Among these processes of the group, given by index. All groups share one MPI communicator,
-    each under a tag of its own."""
+    """The same in Python: for start-up, and for jobs in which some process lacks the extension."""
 
     name = "mpi"
 
@@ -48,10 +76,10 @@ class MpiTransport(Transport):
     ) -> None:
         super().__init__(processes.index(group.process_index), len(processes))
         self._group, self._comm, self._oversubscribed = group, comm, oversubscribed
-        self._tag = group.context % (mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) + 1)
+        self._tag = _tag(group, mpi)
         self._test = mpi.Request.Testall
         self._world_ranks = [group.world_ranks[index] for index in processes]
-        self.block_bytes = max(ROUND_BYTES // self.size, 1024)
+        self.block_bytes = _block_bytes(self.size)
         # Its pages take no memory until they are used.
         self._inbox = np.empty((self.size // 2) * (self.block_bytes + 4) + 9, np.uint8).data
         self._byte = mpi.BYTE

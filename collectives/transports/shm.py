@@ -4,16 +4,11 @@ import mmap
 import os
 import tempfile
 
-import numpy as np
-
+from collectives.extension import native
 from collectives.progress.group import ProcessGroup
 from collectives.source import summarise
-from collectives.transports.base import Buffers, Transport
-
-try:
-    from collectives import _native as native
-except ImportError:  # installed without a C compiler
-    native = None  # type: ignore[assignment]
+from collectives.transports.base import Transport
+from collectives.transports.native import NativeTransport
 
 CROSS_MEMORY_FROM = 3 << 19  # pieces this large are faster read straight from the peer's memory
 TOKEN_BYTES = 16
@@ -87,7 +82,7 @@ def share_memory(over: Transport, neighbours: list[int], size: int) -> mmap.mmap
     return memory
 
 
-class ShmTransport(Transport):
+class ShmTransport(NativeTransport):
     """Among `neighbours`, the indices of the group's processes on this host."""
 
     name = "shm"
@@ -98,21 +93,8 @@ class ShmTransport(Transport):
         super().__init__(neighbours.index(group.process_index), len(neighbours))
         self._group, self.memory = group, memory
         self._spans_group = self.size == group.process_count
-        self.comm = native.ShmCommunicator(memory, self.rank, self.size, oversubscribed, self._tick)
+        self._use(native.ShmCommunicator(memory, self.rank, self.size, oversubscribed, self._tick))
         self.comm.cross_memory_from = CROSS_MEMORY_FROM
-        self.fast_paths = self.call_lock = self.comm
 
     def _tick(self) -> None:
         self._group.tick(self.comm.absent if self._spans_group else None)
-
-    def share(self, call_hash: int, block: bytes) -> list[bytes] | None:
-        return self.comm.share(call_hash, block)
-
-    def exchange(self, sends: Buffers, receives: Buffers) -> None:
-        self.comm.exchange(sends, receives)
-
-    def all_reduce(self, x: np.ndarray, out: np.ndarray, op: str, call_hash: int) -> bool:
-        agreed = self.comm.transport_all_reduce(x, out, op, call_hash)
-        if agreed is NotImplemented:  # there is no C kernel for this dtype and op
-            return super().all_reduce(x, out, op, call_hash)
-        return agreed

@@ -85,7 +85,7 @@ def test_send_waits_once_the_limit_is_pending(ranks, monkeypatch):
 
     def check(comm):
         own = comm._group.engine
-        own._allowance = 0
+        own.allowance = 0
         if own.ring_channel:
             own.ring_channel.rings.allowance = 0
         block = np.zeros(1 << 20)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from collectives.arrays.devices import on_gpu, to_host
-from collectives.transports import mpi
+from collectives.progress import mpi_channel
 from tests.support import DTYPES, assert_same, values
 
 OPS = ("sum", "prod", "min", "max", "mean")
@@ -204,9 +204,11 @@ def test_out_that_overlaps_x(ranks):
 
 @pytest.mark.host_only
 def test_messages_longer_than_an_mpi_count_go_in_chunks(ranks, monkeypatch):
-    monkeypatch.setattr(mpi, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(mpi_channel, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(mpi_channel, "INLINE", 1000)
 
     def check(comm):
+        monkeypatch.setattr(comm._transfer.__self__, "_mpi", None)  # C has its own constants
         xs = [values(r, 3001) for r in range(comm.size)]
         assert_same(comm.all_reduce(xs[comm.rank]), sum(xs))
         assert_same(comm.all_gather(xs[comm.rank]), np.concatenate(xs))
