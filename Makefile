@@ -63,6 +63,7 @@ bench: .venv/ready .venv-openmpi/ready .venv-intel/ready
 	$(BIN)/python benchmarks/tensors_vs_mpi.py .venv .venv-openmpi .venv-intel
 	$(BIN)/parallel-device run -n 2 benchmarks/training_step.py
 	$(BIN)/python benchmarks/one_process.py --large
+	$(BIN)/python benchmarks/start_up.py
 	benchmarks/two_hosts.sh
 
 .venv/ready: PACKAGES = -e ".[mpich,dev]"

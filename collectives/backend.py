@@ -40,6 +40,7 @@ from collectives.source import (
     is_ours,
     line_of,
     summarise,
+    user_frame,
     user_line,
     warn,
 )
@@ -101,6 +102,7 @@ __all__ = [
     "line_of",
     "name_ranks",
     "summarise",
+    "user_frame",
     "user_line",
     "warn",
     # The job

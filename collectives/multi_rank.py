@@ -121,6 +121,12 @@ class MultiRankCommunicator:
         """The transport's. Every process must hold one rank."""
         return self._executor.fast_paths
 
+    @property
+    def needs_no_peers(self) -> bool:
+        """Whether the caller has all ranks' arrays at hand, and may move them by itself."""
+        busy = self._run_lock.locked or self._rendezvous
+        return self.process_count == 1 and self._group.lock.open and not busy
+
     def try_prepared(self, request: Request, xs: Sequence[object]) -> Results:
         """A prepared call, with an array for each local rank. It may return NotImplemented."""
         if self._run_lock.locked or self._rendezvous:

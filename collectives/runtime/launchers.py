@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import ctypes.util
 import importlib
 import importlib.util
 import os
@@ -183,7 +182,9 @@ def load_mpi() -> ModuleType:
 def _load_debians_mpich() -> bool:
     """Debian calls it libmpich.so.12, but mpi4py's wheel is linked to libmpi.so.12. So load it for
     its symbols, and an empty library of ours for that name."""
-    library = os.environ.get("MPI4PY_LIBMPI") or ctypes.util.find_library("mpich") or ""
+    from ctypes.util import find_library  # slow to import
+
+    library = os.environ.get("MPI4PY_LIBMPI") or find_library("mpich") or ""
     name = importlib.util.find_spec("collectives.runtime._libmpi_name")
     if "libmpich.so" not in library or name is None:
         return False

@@ -8,7 +8,7 @@ import os
 import struct
 import time
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -34,8 +34,21 @@ def _tag(group: ProcessGroup, mpi: ModuleType) -> int:
     return group.context % (mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) + 1)
 
 
-def _block_bytes(size: int) -> int:
+def block_bytes(size: int) -> int:
     return max(ROUND_BYTES // size, 1024)
+
+
+class Step(NamedTuple):
+    """One step of a round: whom a rank sends to and receives from, and how many blocks."""
+
+    ahead: int
+    behind: int
+    blocks: int
+
+
+def bruck_steps(rank: int, size: int) -> list[Step]:
+    reaches = (1 << step for step in range((size - 1).bit_length()))
+    return [Step((rank + r) % size, (rank - r) % size, min(r, size - r)) for r in reaches]
 
 
 class NativeMpiTransport(NativeTransport):
@@ -52,7 +65,7 @@ class NativeMpiTransport(NativeTransport):
         oversubscribed: bool,
     ) -> None:
         super().__init__(processes.index(group.process_index), len(processes))
-        self.block_bytes = _block_bytes(self.size)
+        self.block_bytes = block_bytes(self.size)
         where = _tag(group, mpi), [group.world_ranks[index] for index in processes], self.rank
         self._use(
             native.MpiCommunicator(
@@ -79,17 +92,13 @@ class MpiTransport(Transport):
         self._tag = _tag(group, mpi)
         self._test = mpi.Request.Testall
         self._world_ranks = [group.world_ranks[index] for index in processes]
-        self.block_bytes = _block_bytes(self.size)
+        self.block_bytes = block_bytes(self.size)
         # Its pages take no memory until they are used.
         self._inbox = np.empty((self.size // 2) * (self.block_bytes + 4) + 9, np.uint8).data
         self._byte = mpi.BYTE
         self._steps = [
-            (
-                self._world_ranks[(self.rank + reach) % self.size],
-                self._world_ranks[self.rank - reach],
-                struct.Struct(f"<?Q{min(reach, self.size - reach)}I"),
-            )
-            for reach in (1 << step for step in range((self.size - 1).bit_length()))
+            (self._world_ranks[ahead], self._world_ranks[behind], struct.Struct(f"<?Q{blocks}I"))
+            for ahead, behind, blocks in bruck_steps(self.rank, self.size)
         ]
 
     def _complete(

@@ -4,7 +4,7 @@ The headers have been compared on the host before anything is queued, so no kern
 call that will never come. NCCL's results are corrected where they would differ from NumPy's.
 """
 
-import socket
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -43,7 +43,7 @@ def _binding() -> ModuleType:
 def connect(group: ProcessGroup, transport: Transport, gpus: Sequence[int]) -> "NcclBackend":
     """The backend for these local GPUs. Collective: all raise NcclUnavailable, or none does."""
     nccl, runtime, choice = _binding(), sys.modules["cupy"].cuda.runtime, settings.transport()
-    own = [f"{socket.gethostname()}/{runtime.deviceGetPCIBusId(gpu)}" for gpu in gpus]
+    own = [f"{os.uname().nodename}/{runtime.deviceGetPCIBusId(gpu)}" for gpu in gpus]
     makes_id = nccl.available and group.process_index == 0 and choice != "mpi"
     unique = list(nccl.get_unique_id()) if makes_id else []
     available, choices, names, uniques = zip(

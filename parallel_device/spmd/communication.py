@@ -323,8 +323,21 @@ def _shift_route(rank: int, size: int, offset: int, wrap: bool) -> tuple[int, in
     return source, dict(pairs).get(rank, size), hash_of(Header(kinds.PERMUTE, "shift", pairs=pairs))
 
 
+def _are_alike(parts: list[Part]) -> bool:
+    shape, dtype = parts[0].shape, parts[0].dtype
+    for part in parts:
+        if type(part) is not np.ndarray or part.shape != shape or part.dtype is not dtype:
+            return False
+    return dtype.kind in "biufc" and dtype.isnative
+
+
 def shift(x: PyTree, offset: int = 1, *, wrap: bool = True) -> PyTree:
     """Device i's value goes to i + offset. Without `wrap`, zeros come in at the end."""
+    if type(offset) is int and wrap and _is_unwatched(x) and x._device.comm.needs_no_peers:
+        parts, device = x._parts, x._device
+        if device.calls_numpy_directly and _are_alike(parts):
+            cut = -offset % len(parts)
+            return new_tensor(device, [part.copy() for part in parts[cut:] + parts[:cut]], True)
     if type(offset) is int and (fast := _fast_paths(x)):
         device = x._device
         source, dest, pairs = _shift_route(device.local_ids[0], device.size, offset, bool(wrap))

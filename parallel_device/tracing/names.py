@@ -83,6 +83,19 @@ def is_in_try(code: CodeType, offset: int) -> bool:
 
 
 @lru_cache(maxsize=4096)
+def axis_read(code: CodeType, offset: int) -> int | None:
+    """The 1 of `x.shape[1]`, if the instruction at this offset loads such a `.shape`."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _NOISE]
+    at = max(index for index, step in enumerate(steps) if step.offset <= offset)
+    if len(steps) < at + 3 or (steps[at].opname, steps[at].argval) != ("LOAD_ATTR", "shape"):
+        return None
+    constant, then = steps[at + 1 : at + 3]
+    subscripts = then.opname == "BINARY_SUBSCR" or then.argrepr == "[]"
+    loads = constant.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(constant.argval) is int
+    return constant.argval if loads and subscripts else None
+
+
+@lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     names = Names({}, {}, set(), set(), set())
     for inner in _codes(code):

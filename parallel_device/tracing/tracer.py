@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.backend import Shape, is_ours, on_gpu, user_line
+from collectives.backend import Shape, is_ours, on_gpu, user_frame, user_line
 from parallel_device.core.arguments import find, substitute, tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import Layer, Scope, Stack
@@ -18,8 +18,8 @@ from parallel_device.core.op import Op, ShapeFrom, primitive
 from parallel_device.core.state import PerDevice
 from parallel_device.core.tensor import ParallelTensor, version_of
 from parallel_device.core.types import WEAK, Args, Form, Kwargs, Part, PyTree
-from parallel_device.tracing import contents
-from parallel_device.tracing.names import is_in_try
+from parallel_device.tracing import contents, dynamic_shapes
+from parallel_device.tracing.names import axis_read, is_in_try
 
 Operand = ParallelTensor | PerDevice[Any]
 
@@ -32,7 +32,7 @@ class Variable:
     forms: list[Form] = field(default_factory=list)  # each component's (dtype, shape), if NumPy's
     scalar: bool = False
     weak: bool = False
-    dynamic: bool = False  # its shape may be another in a replay
+    dynamic: dynamic_shapes.Axes = dynamic_shapes.NONE  # those whose lengths a replay may change
     sized_by: str = ""  # the collective that makes it so, if one does
     constant: bool = False  # it is the same in every replay
 
@@ -156,7 +156,11 @@ class Tracer(Layer):
         self.escape(tensor, how)
 
     def read_shape(self, tensor: ParallelTensor) -> None:
-        if id(tensor) in self._values and self.value_of(tensor).dynamic:
+        if axes := self._axes_of(tensor):
+            frame = user_frame()
+            axis = axis_read(frame.f_code, frame.f_lasti)
+            if axis is not None and axis % tensor.ndim - tensor.ndim not in axes:
+                return
             if collective := self.value_of(tensor).sized_by:
                 what = f"on the lengths that other devices give to {collective}"
                 remedy = "Read the shape of its argument, or pass the length in"
@@ -166,7 +170,7 @@ class Tracer(Layer):
 
     def measured(self, tensor: ParallelTensor, shapes: PerDevice[Shape]) -> None:
         if id(tensor) in self._values and (source := self.value_of(tensor)).dynamic:
-            value = self.define(shapes, dynamic=True)
+            value = self.define(shapes, dynamic=dynamic_shapes.ALL)
             self.steps.append(
                 Step(shape_of, (source,), {}, value, [source], [value], [], user_line())
             )
@@ -199,7 +203,12 @@ class Tracer(Layer):
         )
         if op.opaque and constant and all(type(item) is PerDevice for item in found):
             return result  # arithmetic on fixed shapes: later steps close over the answer
-        dynamic = self._is_dynamic(op, args, kwargs, reads)
+        known = dynamic_shapes.Known(
+            self._axes_of,
+            lambda tensor: self.value_of(tensor).constant,
+            self.device.size > self.device.count,
+        )
+        dynamic = dynamic_shapes.dynamic_axes(op, args, kwargs, known)
         own = op.name if dynamic and op.shape_from is ShapeFrom.PEERS else ""
         sized_by = next((value.sized_by for value in reads if value.dynamic), own)
         gives = [
@@ -207,7 +216,7 @@ class Tracer(Layer):
                 item,
                 constant=constant,
                 sized_by=sized_by,
-                dynamic=dynamic and getattr(item, "ndim", 1) > 0,
+                dynamic=dynamic if getattr(item, "ndim", 1) else dynamic_shapes.NONE,
             )
             for item in find(result, [])
             if id(item) not in self._values
@@ -235,28 +244,6 @@ class Tracer(Layer):
             frame = frame.f_back
         return False
 
-    def _is_dynamic(self, op: Op, args: Args, kwargs: Kwargs, reads: list[Variable]) -> bool:
-        """Whether the result's shape can differ between calls with one signature."""
-        source = op.shape_from
-        if source is ShapeFrom.VALUES or any(value.dynamic for value in reads):
-            return True
-        if source is ShapeFrom.NOTHING_ELSE:
-            return False
-        if source is ShapeFrom.PEERS:
-            _, settings, label = args
-            chosen = [t for t in tensors_in(settings) if not self.value_of(t).constant]
-            return self.device.size > self.device.count or (bool(chosen) and not label.undoes)
-        if source is ShapeFrom.LONE_ARGUMENT:
-            return len(args) == 1
-        from_first_too = source is ShapeFrom.SIZES or (op.on_host and not op.method)
-        others = tensors_in((args if from_first_too else args[1:], kwargs))
-        steering = [tensor for tensor in others if not self.value_of(tensor).constant]
-        if source is ShapeFrom.INDEX:
-            items = args[1] if isinstance(args[1], tuple) else (args[1],)
-            sliced = any(find(item, []) for item in items if type(item) is slice)
-            return any(sliced or tensor.dtype.kind == "b" for tensor in steering)
-        return any(
-            source is ShapeFrom.SIZES
-            or (tensor.dtype.kind in "biu" and (not tensor.ndim or source is ShapeFrom.COUNTS))
-            for tensor in steering
-        )
+    def _axes_of(self, item: object) -> dynamic_shapes.Axes:
+        known = self._values.get(id(item))
+        return known[0].dynamic if known else dynamic_shapes.NONE

@@ -238,3 +238,31 @@ def test_a_length_that_comes_from_other_processes_names_its_collective():
 
     with pytest.warns(UserWarning, match="other devices give to all_gather"):
         assert collectives.run_threads(2, work) == [[2, 3]] * 2
+
+
+@pytest.mark.parametrize(
+    ("length", "replays"),
+    [
+        ("np.tanh(y @ w).shape[1]", True),
+        ("y.T.shape[0]", True),
+        ("y.sum(0).shape[0]", True),
+        ("par.all_gather(w).shape[0]", True),
+        ("(y + 1).shape[0]", False),
+        ("y.T.shape[-1]", False),
+        ("y.sum(1).shape[0]", False),
+        ("y.ravel().shape[0]", False),
+        ("y.size", False),
+    ],
+)
+def test_only_a_length_that_other_processes_can_change_keeps_it_eager(length, replays, recwarn):
+    def work(comm):
+        with par.ParallelDevice(1, comm=comm) as device:
+            space = {"np": np, "par": par}
+            exec(f"def f(x, w):\n y = par.all_gather(x)\n return np.ones({length})", space)
+            traced, w = par.function(space["f"]), np.ones((3, 5))
+            for more in (0, 1, 1):
+                x = device.pack([numpy.ones((2 + more * comm.rank, 3))])
+                assert len(traced(x, w)) == len(space["f"](x, w))
+
+    collectives.run_threads(2, work)
+    assert any("stays eager" in str(each.message) for each in recwarn) != replays
