@@ -44,7 +44,7 @@ test-sanitize: .venv/ready
 	    $$($(BIN)/python -c "import numpy, sysconfig; print('-I' + numpy.get_include(), '-I' + sysconfig.get_path('include'))") \
 	    -o build/sanitize/collectives/_native$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'))")
 	cd build/sanitize && export PYTHONPATH=$$PWD PYTHONMALLOC=malloc \
-	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=1024 \
 	    LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) && \
 	    ../../$(BIN)/python $(PYTEST) tests/collectives/csrc && \
 	    ../../$(call on_ranks,$(BIN),2) tests/collectives && \

@@ -14,7 +14,9 @@
 
 #define STREAM_FROM \
     (12 << 20)            /* a result this large would only push everything else out of cache */
-#define ONE_WAY_FACTOR 16 /* a cross-memory read leaves the root idle, so it pays later */
+/* Chunks that go one way are three times as slow between cores that share no cache as between
+ * those that do. A cross-memory read costs the same on both, so there it is used this much sooner. */
+#define ONE_WAY_FACTOR 6
 #define CELL_BUDGET (1024 * 1024) /* per rank, whatever the number of peers */
 
 static size_t cell_size(int size) {
@@ -181,7 +183,8 @@ static int reduce_scatter(Comm *comm, uint64_t key, Kernel kernel, char *out) {
 
 static int uses_cross_memory(Comm *comm, size_t bytes) {
     size_t factor = comm->one_way ? ONE_WAY_FACTOR : 1;
-    return comm->cross_memory_from > TINY && bytes >= (size_t)comm->cross_memory_from * factor;
+    size_t from = (size_t)comm->cross_memory_from;
+    return from > TINY && bytes > TINY && bytes >= from / factor;
 }
 
 static size_t step(Comm *comm, int same) { return same ? CHUNK : comm->cell_size; }
