@@ -3,6 +3,8 @@
 import mmap
 import os
 import tempfile
+import weakref
+from functools import partial
 
 from collectives.extension import native
 from collectives.progress.group import ProcessGroup
@@ -93,7 +95,9 @@ class ShmTransport(NativeTransport):
         super().__init__(neighbours.index(group.process_index), len(neighbours))
         self._group, self.memory = group, memory
         self._spans_group = self.size == group.process_count
-        self._use(native.ShmCommunicator(memory, self.rank, self.size, oversubscribed, self._tick))
+        # With no cycle, the memory is unmapped as soon as the transport is dropped.
+        tick = partial(ShmTransport._tick, weakref.proxy(self))
+        self._use(native.ShmCommunicator(memory, self.rank, self.size, oversubscribed, tick))
         self.comm.cross_memory_from = CROSS_MEMORY_FROM
 
     def _tick(self) -> None:
