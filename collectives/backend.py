@@ -45,6 +45,7 @@ from collectives.source import (
     warn,
 )
 from collectives.transports import shm
+from collectives.transports.backends import Piece, Transfer
 from collectives.transports.base import FastPaths
 from collectives.workers import WorkerPool
 
@@ -56,6 +57,8 @@ __all__ = [
     "Collective",
     "Header",
     "FastPaths",
+    "Piece",
+    "Transfer",
     "Request",
     "Settings",
     "hashable",

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from collectives.arrays.devices import Array, Device
 from collectives.communicator import Communicator
 from collectives.core import kinds
-from collectives.core.call import Call, bare_call, rejected_call
+from collectives.core.call import Call, Header, bare_call, rejected_call
 from collectives.core.executor import Executor, Results
 from collectives.core.point_to_point import PointToPoint
 from collectives.core.prepared import Request
@@ -22,6 +22,7 @@ from collectives.progress.call_lock import PythonCallLock
 from collectives.progress.group import nested_call_error
 from collectives.progress.threads import Worker
 from collectives.source import user_line
+from collectives.transports.backends import Transfer
 from collectives.transports.base import FastPaths
 from collectives.workers import WorkerPool
 
@@ -96,6 +97,12 @@ class MultiRankCommunicator:
         return self._executor.transport_name
 
     @property
+    def first_ranks(self) -> list[int]:
+        """Each process's first rank."""
+        process_of = self._group.process_of
+        return [r for r in range(self.size) if not r or process_of[r] != process_of[r - 1]]
+
+    @property
     def closed(self) -> bool:
         return self._closed or (self._group.closed and not self._run_lock.locked)
 
@@ -140,6 +147,18 @@ class MultiRankCommunicator:
     def all_gather_json(self, name: str, values: Sequence[object], note: str = "") -> list[Any]:
         """Every rank's value, from the local ones'. JSON must be able to hold them."""
         return self.execute([bare_call(kinds.ALL_GATHER_JSON, name, note, v) for v in values])[0]
+
+    def exchange(
+        self, name: str, note: str, transfers: Sequence[Transfer], devices: Sequence[Device]
+    ) -> None:
+        """Move each local rank's pieces, at most one between any two ranks. The ranks' notes must
+        be equal, and say enough to show that both ends agree on every piece."""
+        self.execute(
+            [
+                Call(Header(kinds.EXCHANGE, name, gpu=at.gpu, note=note), device=at, value=transfer)
+                for transfer, at in zip(transfers, devices)
+            ]
+        )
 
     def reject(self, name: str, error: Exception) -> NoReturn:
         """Raise `error` in place of a collective. The others get a MismatchError that quotes it."""

@@ -4,6 +4,7 @@ import numbers
 import os
 
 TRANSPORTS = ("auto", "mpi", "nccl")
+DISTRIBUTE_FROM = 200_000  # elements; docs/performance.md has the measurement
 
 
 def _read(name: str) -> str:
@@ -23,6 +24,16 @@ def components() -> int | list[str] | None:
         f"PARALLEL_DEVICE_COMPONENTS is {text!r}. Set it to a count of CPU devices, such as 3, "
         "or to device names, such as cuda:0,cuda:1."
     )
+
+
+def distribute_from() -> int:
+    text = _read("DISTRIBUTE_FROM") or str(DISTRIBUTE_FROM)
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(
+            f"PARALLEL_DEVICE_DISTRIBUTE_FROM is {text!r}. Set it to a count of elements, such as "
+            "100000; 1 distributes every array."
+        )
+    return int(text)
 
 
 def seconds(value: object, name: str = "timeout") -> float:
@@ -67,5 +78,5 @@ def profile() -> str | None:
 
 def validate() -> None:
     """Raise ValueError for the first setting that is wrong."""
-    for setting in (components, timeout, transport, profile):
+    for setting in (components, distribute_from, timeout, transport, profile):
         setting()

@@ -72,13 +72,19 @@ def find() -> str:
     )
 
 
+def is_one_host(flags: Sequence[str]) -> bool:
+    return not any(map(HOST_FLAGS.fullmatch, flags)) and not any(
+        map(os.environ.get, HOST_VARIABLES)
+    )
+
+
 def command(
     processes: int, program: Sequence[str], flags: Sequence[str] = (), tag: bool = False
 ) -> tuple[list[str], dict[str, str]]:
     """The command line and environment that start `program` on this many processes."""
     executable, family = find(), library().family
     environment = {"I_MPI_PIN": "0", **os.environ}
-    if not any(map(HOST_FLAGS.fullmatch, flags)) and not any(map(os.environ.get, HOST_VARIABLES)):
+    if is_one_host(flags):
         environment = {**ONE_HOST[family], **environment}
     own = []
     if family == "openmpi":
@@ -86,7 +92,7 @@ def command(
         if not any("bind-to" in flag or "map-by" in flag for flag in flags):
             own += ["--bind-to", "none"]  # else a rank's components and BLAS share one core
         for name in environment:
-            own += ["-x", name] * name.startswith("PARALLEL_DEVICE_")
+            own += ["-x", name] * name.startswith(("PARALLEL_DEVICE_", "PYTHONHASHSEED"))
     own += ["--tag-output" if family == "openmpi" else "-prepend-rank"] * tag
     own = [flag for flag in own if flag == "-x" or flag not in flags]
     return [executable, *own, *flags, "-n", str(processes), *program], environment

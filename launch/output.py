@@ -3,10 +3,14 @@
 Launchers cut long lines and mix ranks' halves, so each rank on this host gets pipes of its own.
 """
 
+import contextlib
 import os
+import select
 import selectors
+import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +19,7 @@ from launch.supervisor import Supervisor
 
 Command = Callable[[str], tuple[list[str], dict[str, str]]]  # given the folder of pipes
 
+INPUT_PIPE = "input"
 MOST_PIPED = 256  # ranks; descriptors are limited, and later ones go through the launcher
 
 
@@ -39,9 +44,21 @@ class _Lines:
             self.add(b"\n")
 
 
-def run_job(command: Command, processes: int, prefix: bool) -> int:
-    """Returns the job's exit status."""
+def _pass_input_on(pipe: str) -> None:
+    """It begins when the first rank opens the pipe, so input that isn't read isn't taken."""
+    with contextlib.suppress(OSError), open(pipe, "wb", buffering=0) as target:
+        while data := os.read(0, select.PIPE_BUF):
+            target.write(data)
+
+
+def run_job(command: Command, processes: int, prefix: bool, pipes_input: bool = False) -> int:
+    """Returns the job's exit status. With `pipes_input`, standard input goes past the launcher:
+    MPICH's ends a job that reads it too slowly."""
     with tempfile.TemporaryDirectory(prefix="parallel-device-") as folder:
+        streams = {"stdin": subprocess.DEVNULL} if pipes_input else {}
+        if pipes_input:
+            os.mkfifo(pipe := os.path.join(folder, INPUT_PIPE))
+            threading.Thread(target=_pass_input_on, args=(pipe,), daemon=True).start()
         with selectors.DefaultSelector() as pipes:
             try:
                 for rank in range(min(processes, MOST_PIPED)):
@@ -50,7 +67,7 @@ def run_job(command: Command, processes: int, prefix: bool) -> int:
                         lines = _Lines(stream.buffer, f"[{rank}] ".encode() * prefix)
                         # Open for writing too, so that it never reads as ended.
                         pipes.register(os.open(path, os.O_RDWR), selectors.EVENT_READ, lines)
-                with Supervisor(*command(folder), Path(folder), processes) as job:
+                with Supervisor(*command(folder), Path(folder), processes, **streams) as job:
                     while (ready := pipes.select(0.05)) or not job.has_ended():
                         for key, _ in ready:
                             key.data.add(os.read(key.fd, 1 << 16))

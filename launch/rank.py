@@ -1,6 +1,6 @@
 """What `run` and `check` start on each rank: it runs the user's script as `python` would.
 
-Arguments: the folder of output pipes (or ""), then the script or "-m" and a module, as JSON.
+Arguments: the folder of output pipes (or ""), and what `encode` made of the program.
 """
 
 import contextlib
@@ -17,9 +17,10 @@ from collectives.backend import LIBRARIES, launchers, note_exit
 LIBRARIES.add("launch")
 
 
-def encode(program: list[str]) -> str:
-    """Launchers take some arguments as their own (`:` starts another program), so encode them."""
-    return json.dumps(program).encode().hex()
+def encode(program: list[str], distribute: bool = False) -> str:
+    """`program` is a script, or "-m" and a module, with its arguments. Launchers take some of those
+    as their own (`:` starts another program), so they are encoded."""
+    return json.dumps([program, distribute]).encode().hex()
 
 
 def _report(folder: str, suffix: str, number: int) -> None:
@@ -49,16 +50,21 @@ def _redirect(folder: str) -> None:
 def run_program(folder: str, encoded: str) -> None:
     _redirect(folder)
     _report(folder, f"pid-{socket.gethostname()}", pid := os.getpid())
-    program = json.loads(bytes.fromhex(encoded))
+    program, distribute = json.loads(bytes.fromhex(encoded))
+    is_module = program[0] == "-m"
+    home = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program[0]))
     try:
-        if program[0] == "-m":
-            sys.argv = program[1:]
-            sys.path.insert(0, os.getcwd())
-            runpy.run_module(program[1], run_name="__main__", alter_sys=True)
-        else:
-            sys.argv = program
-            sys.path.insert(0, os.path.dirname(os.path.realpath(program[0])))
-            runpy.run_path(program[0], run_name="__main__")
+        with contextlib.ExitStack() as setting:
+            if distribute:
+                from launch.distribute import distributing  # other jobs start sooner without it
+
+                setting.enter_context(distributing(home, folder))
+            sys.argv = program[is_module:]
+            sys.path.insert(0, home)
+            if is_module:
+                runpy.run_module(program[1], run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(program[0], run_name="__main__")
     except SystemExit as stop:
         last = traceback.extract_tb(stop.__traceback__)[-1]
         status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import secrets
 from collections.abc import Sequence
 
 from collectives.backend import settings
@@ -21,6 +22,11 @@ def job_parser(name: str, description: str, processes: int) -> argparse.Argument
     )
     parser.add_argument(
         "-n", "-np", dest="processes", type=positive, default=processes, help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--distribute",
+        action="store_true",
+        help="distribute the large arrays of a plain NumPy script",
     )
     return parser
 
@@ -58,6 +64,12 @@ def job_command(
     return mpiexec.command(processes, program, flags, tag)
 
 
+def share_hash_seed() -> None:
+    """Or a loop over a set of names would take them in another order on each rank."""
+    if not os.environ.get("PYTHONHASHSEED", "").isdecimal():
+        os.environ["PYTHONHASHSEED"] = str(secrets.randbelow((1 << 32) - 1) + 1)
+
+
 def main(arguments: Sequence[str]) -> int:
     parser = job_parser("run", "Start a script on several processes.", 1)
     parser.add_argument("--components", help="in each process: a count, or names like cuda:0,cpu")
@@ -72,8 +84,12 @@ def main(arguments: Sequence[str]) -> int:
                 str(error).replace("PARALLEL_DEVICE_COMPONENTS", "--components")
             ) from None
 
+    if options.distribute:
+        share_hash_seed()
+
     def command(folder: str) -> tuple[list[str], dict[str, str]]:
-        own = [*mpiexec.python("launch.rank"), folder, rank.encode(program)]
+        own = [*mpiexec.python("launch.rank"), folder, rank.encode(program, options.distribute)]
         return job_command(options.processes, flags, own, options.prefix)
 
-    return run_job(command, options.processes, options.prefix)
+    pipes_input = options.distribute and options.processes > 1 and mpiexec.is_one_host(flags)
+    return run_job(command, options.processes, options.prefix, pipes_input)

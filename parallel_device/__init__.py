@@ -27,6 +27,8 @@ from parallel_device.autodiff.custom import custom_gradient
 from parallel_device.core.errors import VaryingError
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.device import ParallelDevice
+from parallel_device.distributed.array import DistributedArray
+from parallel_device.distributed.fallback import GatherWarning
 from parallel_device.spmd.communication import (
     all_gather,
     all_reduce,
@@ -47,6 +49,8 @@ __all__ = [
     "CollectiveError",
     "CollectiveTimeout",
     "DeadlockError",
+    "DistributedArray",
+    "GatherWarning",
     "MismatchError",
     "ParallelDevice",
     "ParallelTensor",

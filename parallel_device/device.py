@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import NoReturn, Self
 
+import numpy as np
+
 import collectives
 from collectives.backend import (
     CPU,
@@ -20,9 +22,11 @@ from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LOCAL_VIEW
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import PyTree
+from parallel_device.distributed import dispatch, making
+from parallel_device.distributed.mesh import Mesh
 from parallel_device.spmd import generators, sharding
 from parallel_device.spmd import run as per_rank
-from parallel_device.storage import loading, prefetch, reading
+from parallel_device.storage import loading, numpy_files, prefetch, reading  # noqa: F401
 from parallel_device.storage.access import Url
 
 MOST_COMPONENTS = 1024
@@ -67,7 +71,8 @@ class ParallelDevice(BaseParallelDevice):
     """Runs each op on every component: this process's CPUs or GPUs, in every process of `comm`.
 
     `components` is a count of CPU devices or a list of names; by default the setting, or one per
-    process, or every GPU, or one CPU. Making a device is collective.
+    process, or every GPU, or one CPU. With `distribute`, the large arrays that
+    `parallel_device.numpy` makes are DistributedArrays. Making a device is collective.
     """
 
     __module__ = "parallel_device"
@@ -78,8 +83,14 @@ class ParallelDevice(BaseParallelDevice):
         *,
         comm: collectives.Communicator | None = None,
         timeout: float | None = None,
+        distribute: bool = False,
     ) -> None:
         settings.validate()
+        if not isinstance(distribute, bool | np.bool_):
+            raise TypeError(
+                f"distribute must be True or False, not {distribute!r}. To say from which size "
+                "arrays are distributed, set PARALLEL_DEVICE_DISTRIBUTE_FROM."
+            )
         chosen = None if components is None else _local_devices(components)
         seconds = None if timeout is None else settings.seconds(timeout)
         comm = collectives.world() if comm is None else comm
@@ -94,6 +105,12 @@ class ParallelDevice(BaseParallelDevice):
             comm, len(local_devices), "ParallelDevice()", seconds, greeting=state
         )
         super().__init__(ranks, local_devices)
+        if distribute:
+            self.distribute_from = settings.distribute_from()
+            ranks.barrier(
+                "ParallelDevice()", [f"distribute from {self.distribute_from}"] * self.count
+            )
+            dispatch.enable(self)
         generators.GLOBAL_STREAMS[self] = generators.GlobalStream(state)
         self.process_index, self.process_count = ranks.process_index, ranks.process_count
         self.components = tuple(
@@ -160,8 +177,23 @@ class ParallelDevice(BaseParallelDevice):
         return sharding.shard(self._in_lockstep(), x, axis)
 
     def unshard(self, t: PyTree, axis: int = 0) -> PyTree:
-        """All devices' components joined into one host array; 0-d ones stack. Collective."""
+        """All devices' components joined into one host array; 0-d ones stack. Of a
+        DistributedArray, its value. Collective."""
         return sharding.unshard(self._in_lockstep(), t, axis)
+
+    def distribute(self, x: PyTree, axis: int | None = 0) -> PyTree:
+        """A copy of one whole array (or a nest) as a DistributedArray, in `np.array_split`'s
+        pieces; with `axis=None`, as a replicated tensor. Of a memmap, an HDF5 dataset or the like,
+        each process reads only its own part. Collective."""
+        return making.distribute(self._in_lockstep(), x, axis)
+
+    def assemble(self, t: PyTree, axis: int = 0) -> PyTree:
+        """A tensor's components as one DistributedArray, on the same memory. Collective."""
+        return making.assemble(self._in_lockstep(), t, axis)
+
+    def mesh(self, /, **lengths: int) -> Mesh:
+        """The devices as a grid with named axes, in row-major order. One length may be -1."""
+        return Mesh(self._in_lockstep, lengths)
 
     def run(self, fn: Callable[..., PyTree], /, *args: object, **kwargs: object) -> PyTree:
         """Call `fn` for each component, concurrently, with plain arrays. Collective.

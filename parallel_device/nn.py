@@ -12,7 +12,7 @@ from parallel_device.autodiff.primitives import Value, accumulator
 from parallel_device.autodiff.rules.reductions import axes_of, product_of_others, unreduced
 from parallel_device.autodiff.rules.table import CONSTANT, Pullbacks, rule
 from parallel_device.autodiff.tape import Cotangents
-from parallel_device.core.arguments import tensors_in
+from parallel_device.core.arguments import arrays_in
 from parallel_device.core.context import CURRENT
 from parallel_device.core.dispatch import apply
 from parallel_device.core.gpu import module_of
@@ -21,6 +21,12 @@ from parallel_device.core.numpy_ops import function_op
 from parallel_device.core.op import Op, primitive
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Axis
+from parallel_device.distributed import table as distributed
+from parallel_device.distributed.array import DistributedArray
+from parallel_device.distributed.placement import Placement, add_up
+from parallel_device.distributed.rules.axes import along_axes
+from parallel_device.distributed.rules.elementwise import mapped
+from parallel_device.distributed.table import Call
 
 __all__ = [
     "cross_entropy",
@@ -37,19 +43,19 @@ FEW_CLASSES = 48  # up to here NumPy reduces faster across rows than along each 
 
 
 def _call(op: Op, *args: object) -> Any:
-    on_device = CURRENT.get() is not None or ParallelTensor in map(type, args)
-    return apply(op, args) if on_device else op.function(*args)
+    for arg in args:
+        if type(arg) is ParallelTensor or type(arg) is DistributedArray:
+            return arg._device.apply(op, args)
+    device = CURRENT.get()
+    return device.apply(op, args, {}, device) if device else op.function(*args)
 
 
 def _array(x: ArrayLike) -> Value:
     refuse_mask(x)
-    return (
-        x
-        if hasattr(x, "ndim")
-        else apply(function_op(np.array), (x,))
-        if tensors_in(x)
-        else host_array(x)
-    )
+    if hasattr(x, "ndim"):
+        return x
+    found = arrays_in([x], [])
+    return found[0]._device.apply(function_op(np.array), (x,)) if found else host_array(x)
 
 
 def _result_dtype(x: Value) -> np.dtype:
@@ -73,6 +79,11 @@ def _relu(x: Array) -> Array:
 @rule(_relu)
 def _relu_rule(out: Value, x: Value) -> Pullbacks:
     return [(lambda g, out: g * (out > 0), out)]
+
+
+@distributed.rule(_relu)
+def _relu_of_pieces(call: Call, x: Value) -> Value:
+    return mapped(call, [x], lambda pieces: apply(_relu, (pieces[0],)), may_fail=False)
 
 
 def relu(x: ArrayLike) -> Value:
@@ -128,6 +139,14 @@ def _logsumexp_rule(out: Value, x: Value, axis: Axis, keepdims: bool) -> Pullbac
     return [
         (lambda g, x: unreduced(g, axes_of(x, axis), keepdims) * softmax(_floating(x), axis), x)
     ]
+
+
+@distributed.rule(_softmax, _log_softmax, _logsumexp)
+def _along_classes(call: Call, x: Value, axis: Axis, *keepdims: bool) -> Value:
+    def compute(pieces: list[Value]) -> Value:
+        return apply(call.op, (pieces[0], axis, *keepdims))
+
+    return along_axes(call, [x], axis, compute, reduces=bool(keepdims), may_fail=False)
 
 
 def softmax(x: ArrayLike, axis: Axis = -1) -> Value:
@@ -217,6 +236,16 @@ def _one_hot_rule(out: Value, labels: Value, like: Value) -> Pullbacks:
     return [None, CONSTANT]
 
 
+@distributed.rule(_cross_entropy)
+def _cross_entropy_of_pieces(call: Call, logits: Value, labels: Value) -> Any:
+    if not labels.ndim or labels.shape != logits.shape[:-1]:
+        return NotImplemented
+    rows = list(range(labels.ndim))
+    placement = Placement(call.device, [(logits, [*rows, None]), (labels, rows)], rows)
+    losses, _ = call.on_pieces(tuple(placement.pieces), {}, may_fail=True)
+    return placement.result(losses, rows, reduces=True), None
+
+
 def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Value:
     """-log_softmax(logits)[label] for each example. Classes are the last axis."""
     return _call(_cross_entropy, _array(logits), _array(labels))[0]
@@ -245,6 +274,18 @@ def _segment_prod_back(g: Value, data: Value, ids: Value, count: int) -> Value:
 @rule(_segments)
 def _segments_rule(out: Value, data: Value, ids: Value, count: int, ufunc: np.ufunc) -> Pullbacks:
     return [(operator.getitem, ids) if ufunc is np.add else (_segment_prod_back, data, ids, count)]
+
+
+@distributed.rule(_segments)
+def _segments_of_pieces(call: Call, data: Value, ids: Value, count: int, ufunc: np.ufunc) -> Any:
+    if not ids.ndim or ids.shape != data.shape[: ids.ndim] or not count:
+        return NotImplemented
+    axes = list(range(data.ndim))
+    rest = axes[ids.ndim :]
+    placement = Placement(call.device, [(data, axes), (ids, axes[: ids.ndim])], rest)
+    totals = call.on_pieces((*placement.pieces, operator.index(count), ufunc), {}, may_fail=True)
+    combine = add_up if ufunc is np.add else partial(np.prod, axis=0)
+    return placement.result(totals, [None, *rest], combine=combine, keeps_order=False)
 
 
 def segment_sum(data: ArrayLike, ids: ArrayLike, count: int) -> Value:

@@ -72,7 +72,8 @@ def test_a_fault_ends_the_job(cluster, tmp_path, mpi, fault):
         else:
             cluster("cut" if fault == "cut a link" else "reap", "node2")
         job = running.result()
-    assert job.status != 0 or "PRTE has lost" in job.errors, job
+    # Open MPI's own launcher may exit with 0 when it has lost a host.
+    assert job.errors and (job.status != 0 or (mpi, fault) == ("openmpi", "kill a host")), job
     if fault == "kill a host":  # the launcher sees that first
         assert job.seconds < 30, job
     else:

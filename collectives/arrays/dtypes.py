@@ -21,6 +21,11 @@ def is_numeric(dtype: np.dtype) -> bool:
     return dtype.kind in "biufc" and dtype.isbuiltin != 2 or dtype.name == "bfloat16"
 
 
+def is_half(dtype: np.dtype) -> bool:
+    """float16 or bfloat16."""
+    return dtype.itemsize == 2 and dtype.kind in "fV"
+
+
 def as_array(value: object) -> Array:
     """A numeric array in native byte order. It may be `value` itself."""
     if value is None:
@@ -63,7 +68,7 @@ def reduction_dtypes(dtype: np.dtype, op: str) -> tuple[np.dtype, np.dtype]:
     if dtype.kind == "b":
         counts = op in ("sum", "prod")
         return (np.dtype(np.int64),) * 2 if counts else (np.dtype(np.uint8), dtype)
-    if dtype.kind in "fV" and dtype.itemsize == 2:
+    if is_half(dtype):
         return np.dtype(np.float32), dtype
     return dtype, dtype
 

@@ -50,7 +50,7 @@ class Call:
     x: Array | None = None
     out: Array | None = None
     device: Device | None = None  # of the result; None to follow the root's array
-    value: object = None  # for ALL_GATHER_JSON
+    value: Any = None  # ALL_GATHER_JSON's value, or EXCHANGE's `Transfer`
     error: Exception | None = None  # the arguments were bad; the others must still be told
     origin: Origin = None  # the user's line, if another thread executes the call
 

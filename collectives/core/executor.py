@@ -14,7 +14,7 @@ from collectives.arrays.devices import CPU, current_gpu
 from collectives.core import consistency, execution
 from collectives.core.arguments import integer
 from collectives.core.call import Call, Header, bare_call, hash_of, rejected_call
-from collectives.core.kinds import ALL_GATHER_JSON, END_OF_RUN, REJECTED
+from collectives.core.kinds import ALL_GATHER_JSON, END_OF_RUN, EXCHANGE, REJECTED
 from collectives.core.plan import Plan, uniform_plan
 from collectives.core.prepared import PreparedCalls, Request
 from collectives.errors import MismatchError, PeerError, name_ranks
@@ -264,6 +264,8 @@ class Executor:
         return self._nccl
 
     def _execute_plan(self, plan: Plan | None, calls: Sequence[Call], on_gpus: bool) -> Results:
+        if calls[0].header.kind is EXCHANGE:
+            return execution.exchange(calls, self._backend(calls, on_gpus))
         if plan is None:
             has_values = calls[0].header.kind is ALL_GATHER_JSON
             return [self._gather([c.value for c in calls]) if has_values else None] * len(calls)
@@ -278,6 +280,8 @@ class Executor:
         times, name = (began, met, time.time_ns()), f"{group.context}:{group.lock.calls}"
         for rank, call, result in zip(group.local_ranks, calls, results):
             size = getattr(result if call.x is None else call.x, "nbytes", 0)
+            if call.header.kind is EXCHANGE:
+                size = sum(piece.array.nbytes for piece in call.value.receives)
             line = user_line(call.origin)
             profile.record_collective(
                 call.header.name, name, group.engine.world_rank, rank, times, size, line

@@ -13,7 +13,7 @@ from launch import mpiexec, rank
 from launch.check.observer import Role
 from launch.check.verdict import Comparison, Log, contrast, line_of, read_logs
 from launch.cli import UsageError
-from launch.run import job_command, job_parser, split_arguments
+from launch.run import job_command, job_parser, share_hash_seed, split_arguments
 from launch.supervisor import Supervisor
 
 INCONCLUSIVE = 3  # an exit status; 1 is for a difference, and 2 for a bad command line
@@ -34,12 +34,18 @@ def _observe(
     processes: int = 1,
     components: int = 1,
     flags: Sequence[str] = (),
+    distribute: bool = False,
 ) -> Run:
     # In the working folder if hosts are named: that is the one that they are likely to share.
     with tempfile.TemporaryDirectory(
         prefix=".parallel-device-", dir="." if flags else None
     ) as folder:
-        own = [*mpiexec.python("launch.check.observer"), folder, role, rank.encode(program)]
+        own = [
+            *mpiexec.python("launch.check.observer"),
+            folder,
+            role,
+            rank.encode(program, distribute),
+        ]
         command, environment = job_command(processes, flags, own)
         environment["PARALLEL_DEVICE_COMPONENTS"] = str(components)
         with tempfile.TemporaryFile("w+", errors="replace") as errors:
@@ -67,6 +73,8 @@ def main(arguments: Sequence[str]) -> int:
         raise UsageError(
             "-n must be at least 2: the script is compared with its run on one device."
         )
+    if distribute := options.distribute:
+        share_hash_seed()
     serial = _observe(Role.SERIAL, program)
     for stale in (key for log in serial.logs for key in log if key[0] == "stale"):
         print(
@@ -76,18 +84,20 @@ def main(arguments: Sequence[str]) -> int:
         )
         return 1
     if serial.status:
-        return _failed(serial, "one device")
+        return _failed(serial, "plain NumPy" if distribute else "one device")
     if mpiexec.available():
-        parallel = _observe(Role.PARALLEL, program, processes=count, flags=flags)
+        parallel = _observe(
+            Role.PARALLEL, program, processes=count, flags=flags, distribute=distribute
+        )
     else:
         print("There is no MPI here, so the devices share a process; host values aren't checked.")
-        parallel = _observe(Role.PARALLEL, program, components=count)
+        parallel = _observe(Role.PARALLEL, program, components=count, distribute=distribute)
 
     @cache
     def again() -> Log:
         return _observe(Role.AGAIN, program).logs[0]
 
-    comparison = Comparison(serial.logs[0], parallel.logs, count)
+    comparison = Comparison(serial.logs[0], parallel.logs, count, distribute)
     for key, text in comparison.differences():
         if key[0] != "replica" and (
             key not in again() or contrast(serial.logs[0][key], again()[key])
@@ -101,7 +111,12 @@ def main(arguments: Sequence[str]) -> int:
     if parallel.status:
         return _failed(parallel, f"{count} devices, though not on one")
     compared = comparison.count_results()
-    if compared:
+    if compared and distribute:
+        print(
+            f"OK: on {count} devices, {compared} printed line{'s' * (compared != 1)} and saved "
+            "values equal those of the run on plain NumPy, up to rounding."
+        )
+    elif compared:
         print(
             f"OK: on {count} devices, {compared} value{'s' * (compared != 1)} that left the "
             "device or were saved, and the printed text, equal the serial run's up to rounding, "

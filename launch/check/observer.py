@@ -12,6 +12,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from itertools import compress
 from pathlib import Path
 from types import FrameType
 from typing import IO, Any
@@ -30,6 +31,7 @@ from parallel_device.core.primitives import copied_in
 from parallel_device.core.state import Storage
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Args, Json, Kwargs
+from parallel_device.distributed.array import DistributedArray
 from parallel_device.spmd.generators import Generator
 
 # From each line, this many values are logged; after that, those whose number is a power of two.
@@ -134,7 +136,10 @@ class Observer(Layer):
         what = f"{path} in the checkpoint"
         if type(value) is Generator:
             return
-        if type(value) is not ParallelTensor:
+        if type(value) is DistributedArray:
+            owned = compress(value._local._parts, value._layout.owners(value._device).values)
+            self._record("saved", what, list(owned), "", summaries.of_pieces)
+        elif type(value) is not ParallelTensor:
             self._record("saved", what, value)
         elif value.replicated:
             self._record("saved", what, value._parts[0], RANDOM * self._is_random(value))
@@ -156,7 +161,7 @@ class Observer(Layer):
         frame, path = sys._getframe(1), os.path.abspath(os.fsdecode(arguments[0]))
         while frame.f_back is not None:
             module = frame.f_globals.get("__name__", "")
-            if module.startswith(("parallel_device.storage", "collectives.", "importlib.")):
+            if module.startswith(("parallel_device.storage.saving", "collectives.", "importlib.")):
                 return
             if module == "__main__" and frame.f_globals is not globals():
                 break

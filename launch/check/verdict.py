@@ -117,8 +117,14 @@ def _grows_with_devices(serial: Event, parallel: Event, devices: int) -> bool:
 class Comparison:
     """The log of the run on one device, against those of the ranks of the run on several."""
 
-    def __init__(self, serial: Log, ranks: list[Log], devices: int) -> None:
+    def __init__(
+        self, serial: Log, ranks: list[Log], devices: int, distribute: bool = False
+    ) -> None:
+        """With `distribute`, the serial run had no device: only its text and files can be seen."""
+        if distribute:
+            ranks = [{key: log[key] for key in log if key[0] != "read"} for log in ranks]
         self._serial, self._ranks, self._devices = serial, ranks, devices
+        self._knows_devices = not distribute
         self.compared: set[Key] = set()
         self.skipped: dict[str, dict[str, None]] = defaultdict(dict)  # lines, by reason
         self._tainted = False  # whether the host has a value that couldn't be compared
@@ -134,7 +140,7 @@ class Comparison:
 
     def count_results(self) -> int:
         """Text doesn't count: it shows either a value that does, or none of the devices'."""
-        return sum(key[0] != "text" for key in self.compared)
+        return sum(key[0] != "text" or not self._knows_devices for key in self.compared)
 
     def differences(self) -> Iterator[Difference]:
         """In the order of the program."""
@@ -168,12 +174,12 @@ class Comparison:
                 self.skip(key, "the run on one device didn't get there that often")
             elif excuse := event["excuse"] or serial["excuse"]:
                 self.skip(key, excuse)
-            elif _grows_with_devices(serial, event, self._devices):
+            elif self._knows_devices and _grows_with_devices(serial, event, self._devices):
                 self.skip(key, "it has an entry for each device")
             elif not (found := contrast(serial, event, self._scales[key[:-1]])):
                 self.compared.add(key)
                 continue
-            elif _speaks_of_devices(serial, event, self._devices):
+            elif self._knows_devices and _speaks_of_devices(serial, event, self._devices):
                 self.skip(key, "its text is about the devices")
             elif self._tainted and key[0] != "read" and "elements" not in event:
                 self.skip(key, "it may depend on a value that could not be compared")
@@ -181,6 +187,12 @@ class Comparison:
                 what = "the value that leaves the device" if key[0] == "read" else key[1]
                 what = f"a sum over {what}" if "elements" in event else what
                 turn = f" (pass {key[-1]} through this line)" * (key[-1] > 1)
+                if not self._knows_devices:
+                    return (
+                        f"{what}{turn} differs: {found[0]} with plain NumPy, and {found[1]} on "
+                        f"{self._devices} devices.\nLook before this line for a repr, a clock or a "
+                        "side effect on every rank, or a result that magnifies rounding."
+                    )
                 return (
                     f"{what}{turn} differs: {found[0]} on one device, and {found[1]} on "
                     f"{self._devices}.\nLook before this line for a forgotten or doubled "

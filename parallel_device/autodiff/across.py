@@ -2,6 +2,7 @@
 
 A replicated target is one number held `size` times, so each copy is seeded with 1/size, and the
 shares of a replicated source are summed. A varying target seeds each device's own loss with 1.
+A distributed target is one array, so one copy of each piece is seeded, with 1.
 """
 
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from collectives import MismatchError
 from collectives.backend import Array, Device, name_ranks, on_gpu, user_line
 from parallel_device.autodiff.primitives import accumulator, full, shapes_of
 from parallel_device.autodiff.rules.table import CONSTANT, Pullback, rule
+from parallel_device.autodiff.shares import Followed, as_shares, is_one_value, summed_shares
 from parallel_device.autodiff.tape import Cotangents, Node, backward
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import setting
@@ -24,6 +26,8 @@ from parallel_device.core.primitives import marked
 from parallel_device.core.state import PerDevice
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Part, Row
+from parallel_device.distributed.array import DistributedArray
+from parallel_device.distributed.redistribute import local_of
 from parallel_device.spmd.communication import ALL_REDUCE
 
 MOST_SAMPLED = 12  # tensors
@@ -31,10 +35,8 @@ PICKS = 4  # values from each
 
 REPLICATED_TARGET: ContextVar[bool] = ContextVar("a replicated target's pass", default=False)
 
-Target = tuple[
-    ParallelTensor, Node | None, ParallelTensor | None
-]  # and its cotangent; None for ones
-Source = tuple[ParallelTensor, Node | None]
+Target = tuple[Followed, Node | None, ParallelTensor | None]  # and its cotangent; None for ones
+Source = tuple[Followed, Node | None]
 
 
 @primitive(no_alias=True, raw=True, varying=lambda *_: True)
@@ -105,13 +107,14 @@ def _summed(
     shares: Cotangents,
 ) -> Cotangents:
     """Sum the replicated sources' shares, in one message that also carries the sample."""
-    chosen = [i for i, (x, _) in enumerate(sources) if x.replicated and shares[i] is not None]
+    replicated = {i: x for i, (x, _) in enumerate(sources) if local_of(x).replicated}
+    chosen = [i for i in replicated if shares[i] is not None]
     leaves = [share for i in chosen if (share := shares[i]) is not None]
     paths = [f"source {i}" for i in chosen]
-    guarded = device.comm.process_count > 1  # in one process, a host value is one object
+    named = [("the target", y) for y, _, _ in targets[:1] if local_of(y).replicated]
+    named += [(f"source {i}", x) for i, x in replicated.items()]
+    guarded = named and device.comm.process_count > 1  # in one process, a host value is one object
     if guarded:
-        named = [("the target", targets[0][0])]
-        named += [(f"source {i}", x) for i, (x, _) in enumerate(sources) if x.replicated]
         if len(named) > MOST_SAMPLED:
             named = [named[i * (len(named) - 1) // (MOST_SAMPLED - 1)] for i in range(MOST_SAMPLED)]
         names, values = zip(*named)
@@ -131,33 +134,35 @@ def _own(g: ParallelTensor | None, varying: bool) -> ParallelTensor | None:
     return None if g is None else apply(marked, (g, varying))
 
 
-def gradients(targets: Sequence[Target], sources: Sequence[Source], last: bool) -> Cotangents:
+def _seed(y: Followed, g: ParallelTensor | None) -> ParallelTensor:
+    local = local_of(y)
+    weight = 1 / y._device.size if local.replicated else 1
+    seed = (
+        full(y._device, shapes_of(local), weight, accumulator(y.dtype)) if g is None else g * weight
+    )
+    return as_shares(seed, y) if type(y) is DistributedArray else seed
+
+
+def _finished(g: ParallelTensor, x: Followed) -> Followed:
+    total = summed_shares(g, x) if type(x) is DistributedArray else g
+    return total if total.dtype == x.dtype else total.astype(x.dtype)
+
+
+def gradients(
+    targets: Sequence[Target], sources: Sequence[Source], last: bool
+) -> list[Followed | None]:
     """Each source's gradient, None if it is unconnected. `last` lets the tape be freed."""
     totals: Cotangents = [None] * len(sources)
-    kinds = [[t for t in targets if t[0].replicated is flag] for flag in (True, False)]
+    kinds = [[t for t in targets if is_one_value(t[0]) is flag] for flag in (True, False)]
     for replicated, group in zip((True, False), kinds):
         if not group:
             continue
-        device = group[0][0]._device
-        weight = 1 / device.size if replicated else 1
-        seeds = [
-            (
-                node,
-                full(device, shapes_of(y), weight, accumulator(y.dtype))
-                if g is None
-                else g * weight,
-            )
-            for y, node, g in group
-            if node
-        ]
+        seeds = [(node, _seed(y, g)) for y, node, g in group if node]
         with setting(REPLICATED_TARGET, replicated):
             shares = backward(seeds, [node for _, node in sources], last and not all(kinds))
         if replicated:
-            shares = _summed(device, group, sources, shares)
+            shares = _summed(group[0][0]._device, group, sources, shares)
         else:
             shares = [_own(g, True) for g in shares]
         totals = [a if b is None else b if a is None else a + b for a, b in zip(totals, shares)]
-    return [
-        g if g is None or g.dtype == x.dtype else g.astype(x.dtype)
-        for g, (x, _) in zip(totals, sources)
-    ]
+    return [g if g is None else _finished(g, x) for g, (x, _) in zip(totals, sources)]

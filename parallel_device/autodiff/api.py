@@ -2,26 +2,30 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
+from collectives.backend import host_array
 from parallel_device.autodiff.across import gradients
 from parallel_device.autodiff.forward import Forward
-from parallel_device.autodiff.primitives import accumulator, shapes_of, stopped, zeros_like
+from parallel_device.autodiff.primitives import accumulator, shapes_of, zeros_like
 from parallel_device.autodiff.rules.table import GradientError
+from parallel_device.autodiff.shares import Followed, followed_part, is_one_value, pieces_like
 from parallel_device.autodiff.tape import Node, Recorder
 from parallel_device.autodiff.tracker import is_real
 from parallel_device.core import pytree
-from parallel_device.core.arguments import find
-from parallel_device.core.context import LAYERS
+from parallel_device.core.arguments import arrays_in
+from parallel_device.core.context import LAYERS, LOCAL_VIEW, setting
 from parallel_device.core.dispatch import apply
 from parallel_device.core.errors import VaryingError
-from parallel_device.core.primitives import alias, marked
+from parallel_device.core.primitives import alias, marked, stopped
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import WEAK, Args, Function, Kwargs, PyTree
+from parallel_device.distributed.array import DistributedArray, is_linked, memory_of, new_array
+from parallel_device.distributed.redistribute import local_of
 from parallel_device.spmd.default_device import DefaultDevice
 
 
-def _require_real(x: ParallelTensor, what: str) -> ParallelTensor:
+def _require_real(x: Followed, what: str) -> Followed:
     if not is_real(x.dtype):
         raise GradientError(
             f"{what} must be real floating-point, but has dtype {x.dtype}. Convert it with "
@@ -30,10 +34,10 @@ def _require_real(x: ParallelTensor, what: str) -> ParallelTensor:
     return x
 
 
-def _require_tensors(nest: PyTree, what: str) -> tuple[list[ParallelTensor], pytree.Structure]:
+def _require_tensors(nest: PyTree, what: str) -> tuple[list[Followed], pytree.Structure]:
     leaves, structure = pytree.flatten(nest)
     for leaf in leaves:
-        if type(leaf) is not ParallelTensor:
+        if type(leaf) not in (ParallelTensor, DistributedArray):
             raise TypeError(
                 f"{what} takes tensors, not {type(leaf).__name__}. Make one with "
                 "device.replicate or parallel_device.numpy, or use par.grad, which takes arrays."
@@ -63,7 +67,7 @@ class Tape:
 
     def watch(self, x: PyTree) -> None:
         """Follow these tensors from now on."""
-        for tensor in _require_tensors(x, "watch")[0]:
+        for tensor in map(followed_part, _require_tensors(x, "watch")[0]):
             _require_real(tensor, "A watched tensor")
             node = self._recorder.node_of(tensor) or self._recorder.source(tensor)
             self._recorder.scope.include(tensor)
@@ -81,23 +85,49 @@ class Tape:
 
         A replicated target gives the serial program's gradient; a varying one, each device's share.
         """
-        targets = [
-            (y, self._recorder.node_of(y), None) for y in _require_tensors(target, "gradient")[0]
-        ]
+        ys = _require_tensors(target, "gradient")[0]
+        if any(type(y) is DistributedArray and is_linked(y) for y in ys):
+            with setting(
+                LAYERS, (*(x for x in LAYERS.get() if x is not self._recorder), self._recorder)
+            ):
+                for y in ys:  # the tape must see a mirror being brought up to date
+                    followed_part(y)
+        targets = [(y, self._recorder.node_of(local_of(y)), None) for y in ys]
         leaves, structure = _require_tensors(sources, "gradient")
         for y, _, _ in targets:
             _require_real(y, "The target")
-        nodes = [(_require_real(x, "A source"), self._node(x)) for x in leaves]
+        nodes = [(_require_real(x, "A source"), self._node(local_of(x))) for x in leaves]
         return structure.build(gradients(targets, nodes, last=False))
 
 
-def _source(default: DefaultDevice, value: object) -> ParallelTensor:
+def as_followed(default: DefaultDevice, value: object) -> Followed:
+    if type(value) is DistributedArray and LOCAL_VIEW.get() is None:
+        return value
+    return default.tensor(value)
+
+
+def _like(x: Followed, local: ParallelTensor) -> Followed:
+    """With these pieces, if `x` is distributed."""
+    return new_array(local, x._layout) if type(x) is DistributedArray else local
+
+
+def _source(default: DefaultDevice, value: object) -> Followed:
     """A tensor of its own, so that the same one closed over or passed twice is told apart."""
+    if type(value) is DistributedArray and LOCAL_VIEW.get() is None:
+        local = apply(
+            alias, (followed_part(_require_real(value, "An argument to differentiate by")),)
+        )
+        return new_array(local, value._layout, value._access, memory_of(value))
     if type(value) is not ParallelTensor or default.plain:
         return _require_real(default.tensor(value), "An argument to differentiate by")
     _require_real(value, "An argument to differentiate by")
     weak = type(value._parts[0]) in WEAK
     return apply(marked, (value, not value.replicated)) if weak else apply(alias, (value,))
+
+
+def _zeros(x: Followed, varying: bool) -> Followed:
+    local = local_of(x)
+    return _like(x, apply(marked, (zeros_like(local), varying or not local.replicated)))
 
 
 class _Recording:
@@ -112,11 +142,11 @@ class _Recording:
         has_aux: bool,
     ) -> None:
         leaves, self.inputs = pytree.flatten(tuple(args[i] for i in chosen))
-        self.default = default = DefaultDevice(leaves + find((args, kwargs), []))
+        self.default = default = DefaultDevice(leaves + arrays_in((args, kwargs), []))
         recorder, own = Recorder(), list(args)
         with default.entered():
             tensors = [_source(default, leaf) for leaf in leaves]
-            self.sources = [(tensor, recorder.source(tensor)) for tensor in tensors]
+            self.sources = [(tensor, recorder.source(local_of(tensor))) for tensor in tensors]
             for position, value in zip(chosen, self.inputs.build(tensors)):
                 own[position] = value
             with recorder.scope.opened(recorder):
@@ -125,19 +155,18 @@ class _Recording:
                     raise TypeError("With has_aux=True, the function must return (value, aux).")
                 self.value, self.aux = tuple(result) if has_aux else (result, result)
                 leaves, self.outputs = pytree.flatten(self.value)
-                outputs = [default.tensor(y) for y in leaves]
-                self.targets = [(y, recorder.node_of(y, LAYERS.get()[:-1])) for y in outputs]
+                outputs, below = [as_followed(default, y) for y in leaves], LAYERS.get()[:-1]
+                self.targets = [(y, recorder.node_of(followed_part(y), below)) for y in outputs]
 
     def pull(self, cotangents: Sequence[ParallelTensor | None], last: bool) -> PyTree:
         targets = [
             (y, node, g) for (y, node), g in zip(self.targets, cotangents) if is_real(y.dtype)
         ]
-        varying = not all(y.replicated for y, _, _ in targets)
+        varying = not all(is_one_value(y) for y, _, _ in targets)
         with self.default.entered():
             found = gradients(targets, self.sources, last)
             filled = [
-                apply(marked, (zeros_like(x), varying or not x.replicated)) if g is None else g
-                for g, (x, _) in zip(found, self.sources)
+                _zeros(x, varying) if g is None else g for g, (x, _) in zip(found, self.sources)
             ]
         return self.default.results(self.inputs.build(filled))
 
@@ -187,11 +216,14 @@ def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -
     return differentiated
 
 
-def _direction(
-    default: DefaultDevice, value: object, like: ParallelTensor, what: str
-) -> ParallelTensor:
-    """A tangent or cotangent for `like`."""
-    tensor = default.tensor(value)
+def _direction(default: DefaultDevice, value: Any, like: Followed, what: str) -> ParallelTensor:
+    """A tangent or cotangent for `like`, or for its pieces."""
+    if type(like) is DistributedArray:
+        value = value if pytree.is_array(value) else host_array(value)
+        if value.shape != like.shape:
+            raise ValueError(f"A {what} has shape {value.shape}, but its value has {like.shape}.")
+        return pieces_like(value, like, what).astype(accumulator(like.dtype), copy=False)
+    tensor = value._gathered() if type(value) is DistributedArray else default.tensor(value)
     given, expected = shapes_of(tensor).values, shapes_of(like).values
     if given != expected:
         raise ValueError(f"A {what} has the shapes {given}, but its value has {expected}.")
@@ -207,7 +239,7 @@ def vjp(f: Function, *primals: PyTree) -> tuple[PyTree, Function]:
         given = pytree.flatten_like(call.outputs, cotangent, "A result and its cotangent")
         cotangents = []
         for value, (y, _) in zip(given, call.targets):
-            if y.replicated and type(value) is ParallelTensor and not value.replicated:
+            if is_one_value(y) and type(value) is ParallelTensor and not value.replicated:
                 raise VaryingError(
                     "A replicated result is one value, and needs a replicated cotangent, but this "
                     "one varies. Combine it with par.all_reduce first."
@@ -234,21 +266,30 @@ def jvp(
         sources = [_source(default, leaf) for leaf in leaves]
         directions = [_direction(default, t, x, "tangent") for t, x in zip(given, sources)]
         for source, direction in zip(sources, directions):
-            forward.follow(source, direction)
+            forward.follow(local_of(source), direction)
         below = LAYERS.get()
         with forward.scope.opened(forward):
             value = f(*inputs.build(sources))
-        leaves, outputs = pytree.flatten(value)
-        varying, results = not all(t.replicated for t in directions), []
-        for y in map(default.tensor, leaves):
-            tangent = forward.node_of(y, below)
-            tangent = zeros_like(y) if tangent is None else tangent.astype(y.dtype, copy=False)
-            results.append(apply(marked, (tangent, varying or not y.replicated)))
+            leaves, outputs = pytree.flatten(value)
+            ys = [as_followed(default, y) for y in leaves]
+            parts = [followed_part(y) for y in ys]
+        varying = any(
+            type(x) is ParallelTensor and not t.replicated for x, t in zip(sources, directions)
+        )
+        results = []
+        for y, local in zip(ys, parts):
+            tangent = forward.node_of(local, below)
+            tangent = zeros_like(local) if tangent is None else tangent.astype(y.dtype, copy=False)
+            results.append(_like(y, apply(marked, (tangent, varying or not local.replicated))))
     return default.results(value), default.results(outputs.build(results))
 
 
 def stop_gradient(x: PyTree) -> PyTree:
     """The same values, with no gradient flowing back through them."""
-    return pytree.map_nest(
-        lambda leaf: apply(stopped, (leaf,)) if type(leaf) is ParallelTensor else leaf, x
-    )
+
+    def stop(leaf: Any) -> object:
+        if type(leaf) not in (ParallelTensor, DistributedArray):
+            return leaf
+        return _like(leaf, apply(stopped, (followed_part(leaf),)))
+
+    return pytree.map_nest(stop, x)

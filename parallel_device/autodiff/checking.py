@@ -1,18 +1,22 @@
 """`check_gradients`: derivatives against finite differences."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from parallel_device.autodiff.api import grad, jvp
+from parallel_device.autodiff.api import as_followed, grad, jvp
 from parallel_device.autodiff.primitives import Value, shapes_of
 from parallel_device.autodiff.rules.table import GradientError
+from parallel_device.autodiff.shares import Followed
 from parallel_device.autodiff.tracker import is_real
 from parallel_device.core import pytree
 from parallel_device.core.dispatch import apply
 from parallel_device.core.op import primitive
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Function, PyTree
+from parallel_device.distributed.array import DistributedArray
+from parallel_device.distributed.redistribute import laid_out
 from parallel_device.spmd.communication import all_reduce
 from parallel_device.spmd.default_device import DefaultDevice
 
@@ -25,22 +29,23 @@ def _noise(shape: tuple[int, ...], seed: int, rank: int) -> np.ndarray:
     return np.random.default_rng([seed, rank]).standard_normal(shape)
 
 
-def _like(x: ParallelTensor, seed: int) -> ParallelTensor:
+def _like(x: Followed, seed: int) -> Any:
+    if type(x) is DistributedArray:
+        return laid_out(x._device, _noise.function(x.shape, seed, 0), x._layout)
     ranks = 0 if x.replicated else x._device.ranks()
     return apply(_noise, (shapes_of(x), seed, ranks), device=x._device)
 
 
-def _inner(a: ParallelTensor, b: Value) -> ParallelTensor:
+def _inner(a: Any, b: Value) -> ParallelTensor:
     """The inner product over all devices, in which a replicated value counts once."""
     product = (a * b).sum()
     return product if product.replicated else all_reduce(product)
 
 
-def _check(
-    f: Function, xs: list[ParallelTensor], order: int, default: DefaultDevice, depth: int
-) -> None:
+def _check(f: Function, xs: list[Any], order: int, default: DefaultDevice, depth: int) -> None:
     def scalar(*inputs: ParallelTensor) -> PyTree:
-        ys = [y for y in map(default.tensor, pytree.flatten(f(*inputs))[0]) if is_real(y.dtype)]
+        leaves = (as_followed(default, y) for y in pytree.flatten(f(*inputs))[0])
+        ys = [y for y in leaves if is_real(y.dtype)]
         return sum(_inner(y, _like(y, 1000 * depth + i)) for i, y in enumerate(ys))
 
     everything = tuple(range(len(xs)))
@@ -94,6 +99,5 @@ def check_gradients(f: Function, args: Sequence[PyTree], order: int = 1) -> None
         return f(*structure.build([changed.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
     with default.entered():
-        _check(
-            flat, [default.tensor(leaves[i]).astype(np.float64) for i in chosen], order, default, 1
-        )
+        xs = [as_followed(default, leaves[i]).astype(np.float64) for i in chosen]
+        _check(flat, xs, order, default, 1)

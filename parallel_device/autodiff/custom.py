@@ -3,22 +3,33 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from parallel_device.autodiff.across import REPLICATED_TARGET
 from parallel_device.autodiff.api import stop_gradient
-from parallel_device.autodiff.primitives import accumulator, full, shapes_of, spread, stopped
+from parallel_device.autodiff.primitives import accumulator, full, shapes_of, spread
 from parallel_device.autodiff.rules.collective import sum_over_devices
 from parallel_device.autodiff.rules.table import GradientError, Pullbacks, rule
+from parallel_device.autodiff.shares import (
+    Followed,
+    as_shares,
+    followed_part,
+    is_one_value,
+    pieces_like,
+    summed_shares,
+)
 from parallel_device.autodiff.tape import Cotangents
 from parallel_device.autodiff.tracker import Tracker
 from parallel_device.core import pytree
-from parallel_device.core.arguments import tensors_in
+from parallel_device.core.arguments import arrays_in, tensors_in
 from parallel_device.core.context import LAYERS
 from parallel_device.core.dispatch import apply
 from parallel_device.core.op import Op
-from parallel_device.core.primitives import marked
+from parallel_device.core.primitives import marked, stopped
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Args, Function, Part, PyTree
+from parallel_device.distributed.array import DistributedArray, new_array
+from parallel_device.distributed.redistribute import local_of
 from parallel_device.spmd.sharding import on_device
 
 
@@ -31,17 +42,17 @@ class Custom:
     inputs: pytree.Structure
     leaves: list[object]
     outputs: pytree.Structure
-    ys: list[ParallelTensor]
+    ys: list[Followed]
 
 
 def _followed(values: PyTree) -> bool:
     followers = [layer for layer in LAYERS.get() if isinstance(layer, Tracker)]
-    return any(f.node_of(t) is not None for f in followers for t in tensors_in(values))
+    return any(
+        f.node_of(t) is not None for f in followers for t in map(local_of, arrays_in(values, []))
+    )
 
 
-def _call_backward(
-    call: Custom, backward: Function, cotangents: list[ParallelTensor]
-) -> list[object]:
+def _call_backward(call: Custom, backward: Function, cotangents: list[Followed]) -> list[object]:
     nest = call.outputs.build(cotangents)
     returned = backward(*nest) if isinstance(nest, tuple | list) else backward(nest)
     assert call.inputs.spec is not None  # they are a tuple
@@ -63,6 +74,29 @@ def _call_backward(
     return [leaves[index] for index in call.inputs.order] if call.inputs.order else leaves
 
 
+def _wholes(shares: list[ParallelTensor], ys: list[Followed]) -> list[Followed]:
+    own = [c for c, y in zip(shares, ys) if type(y) is ParallelTensor]
+    totals = iter(sum_over_devices(own) if own else ())
+    return [
+        summed_shares(apply(marked, (c, True)), y) if type(y) is DistributedArray else next(totals)
+        for c, y in zip(shares, ys)
+    ]
+
+
+def _share(dx: Any, x: Any, is_whole: bool) -> ParallelTensor:
+    """What the tape carries on, of the gradient that `backward` gave for `x`."""
+    if type(dx) is not DistributedArray:
+        dx = on_device(x._device, dx)
+    if type(x) is DistributedArray:
+        dx = pieces_like(dx, x, "gradient")
+    elif type(dx) is DistributedArray:
+        dx = dx._gathered()
+    dx = apply(spread, (dx.astype(accumulator(dx.dtype), copy=False), shapes_of(local_of(x))))
+    if type(x) is DistributedArray:
+        return as_shares(dx, x)
+    return dx / x._device.size if is_whole and x.replicated else dx
+
+
 def _custom_back(g: Cotangents, call: Custom) -> Cotangents:
     """The tape carries each device's share of a replicated value's cotangent. `backward` is given
     the whole, and what it makes of that for a replicated argument is shared out again."""
@@ -70,27 +104,26 @@ def _custom_back(g: Cotangents, call: Custom) -> Cotangents:
     if _followed(call.leaves):  # a second derivative: `backward` must see how its values arose
         backward = call.again()[1]
     joins = any(not x.replicated for x in tensors_in(call.leaves))
-    whole = [y.replicated and (REPLICATED_TARGET.get() or joins) for y in call.ys]
+    spread_out = DistributedArray in map(type, (*call.leaves, *call.ys))
+    whole = [is_one_value(y) and (REPLICATED_TARGET.get() or joins or spread_out) for y in call.ys]
     totals: Cotangents = [None] * len(call.leaves)
     for summed in sorted({flag for flag, c in zip(whole, g) if c is not None}):
         cotangents = [
             c
             if c is not None and flag is summed
-            else full(device, shapes_of(y), 0, accumulator(y.dtype))
+            else full(device, shapes_of(local_of(y)), 0, accumulator(y.dtype))
             for c, flag, y in zip(g, whole, call.ys)
         ]
-        if summed:
-            cotangents = sum_over_devices(cotangents)
-        else:
-            cotangents = [apply(marked, (c, True)) for c in cotangents]
-        cotangents = [c.astype(y.dtype, copy=False) for c, y in zip(cotangents, call.ys)]
-        for i, (x, dx) in enumerate(zip(call.leaves, _call_backward(call, backward, cotangents))):
-            if dx is None or type(x) is not ParallelTensor:
-                continue
-            dx = on_device(device, dx)
-            dx = apply(spread, (dx.astype(accumulator(dx.dtype), copy=False), shapes_of(x)))
-            dx = dx / device.size if summed and x.replicated else dx
-            totals[i] = dx if totals[i] is None else totals[i] + dx
+        given = (
+            _wholes(cotangents, call.ys)
+            if summed
+            else [apply(marked, (c, True)) for c in cotangents]
+        )
+        given = [c.astype(y.dtype, copy=False) for c, y in zip(given, call.ys)]
+        for i, (x, dx) in enumerate(zip(call.leaves, _call_backward(call, backward, given))):
+            if dx is not None and type(x) in (ParallelTensor, DistributedArray):
+                share = _share(dx, x, summed)
+                totals[i] = share if totals[i] is None else totals[i] + share
     return totals
 
 
@@ -115,7 +148,7 @@ def custom_gradient(f: Function) -> Function:
     @functools.wraps(f)
     def wrapper(*args: object, **kwargs: object) -> PyTree:
         leaves, inputs = pytree.flatten(args)
-        tensors = tensors_in(leaves) if LAYERS.get() else []
+        tensors = [*map(followed_part, arrays_in(leaves, []))] if LAYERS.get() else []
         result = f(*(stop_gradient(args) if tensors else args), **kwargs)
         if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
             raise TypeError("A function with a custom_gradient must return (y, backward).")
@@ -128,10 +161,16 @@ def custom_gradient(f: Function) -> Function:
             )
         if not tensors:
             return result[0]
-        ys = [on_device(tensors[0]._device, value) for value in values]
+        ys = [
+            y if type(y) is DistributedArray else on_device(tensors[0]._device, y) for y in values
+        ]
         call = Custom(lambda: f(*args, **kwargs), result[1], inputs, leaves, outputs, ys)
-        joined = apply(JOIN, (ys, leaves, call))
+        joined = apply(JOIN, ([*map(followed_part, ys)], [*map(local_of, leaves)], call))
         # The op's own rule would make every result varying if any argument is.
-        return outputs.build([apply(marked, (a, not y.replicated)) for a, y in zip(joined, ys)])
+        results = [apply(marked, (a, not local_of(y).replicated)) for a, y in zip(joined, ys)]
+        pairs = zip(results, ys)
+        return outputs.build(
+            [new_array(a, y._layout) if type(y) is DistributedArray else a for a, y in pairs]
+        )
 
     return wrapper

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from collectives.backend import Array, Device, Shape
+from collectives.backend import Array, Device, Shape, dtypes
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import LAYERS
 from parallel_device.core.dispatch import apply
@@ -31,13 +31,9 @@ Axes = tuple[int, ...]
 _shape = operator.attrgetter("shape")
 
 
-def is_half(dtype: np.dtype) -> bool:
-    return dtype.itemsize == 2 and dtype.kind in "fV"
-
-
 def accumulator(dtype: np.dtype) -> np.dtype:
     """The dtype in which we sum such values, and so that of their tangents and cotangents."""
-    return np.dtype(np.float32) if is_half(dtype) else dtype
+    return np.dtype(np.float32) if dtypes.is_half(dtype) else dtype
 
 
 def shapes_of(x: ArrayLike) -> Any:
@@ -71,12 +67,6 @@ def per_device(like: Value, function: Callable[..., Any], *args: object) -> Any:
 
 def count_along(shape: Shape, axes: tuple[int, ...]) -> int:
     return math.prod(shape[axis] for axis in axes)
-
-
-@primitive(no_alias=True)
-def stopped(x: Part) -> Part:
-    """A copy that no gradient passes through."""
-    return x.copy() if hasattr(x, "flags") else x
 
 
 @primitive(no_alias=True, raw=True)
@@ -123,6 +113,8 @@ def spread(g: Part, shape: Shape) -> Part:
 
 def is_basic(index: object) -> bool:
     """Whether an index can't pick an element twice."""
+    if type(index) is PerDevice:
+        return all(map(is_basic, index.values))
     items = index if isinstance(index, tuple) else (index,)
     return all(
         item is None
@@ -130,6 +122,7 @@ def is_basic(index: object) -> bool:
         or isinstance(item, slice | int | np.integer)
         or getattr(item, "dtype", None) == np.bool_
         or getattr(item, "ndim", None) == 0
+        or (type(item) is np.ndarray and not item.size)
         for item in items
     )
 
@@ -144,9 +137,3 @@ def scatter(g: Part, index: object, shape: Shape) -> Part:
     else:
         xp.add.at(total, index, g)
     return total
-
-
-@primitive(no_alias=True)
-def kept_if(g: Part, keep: bool, shape: Shape) -> Part:
-    """`g` where `keep`, which is per device; elsewhere zeros, in a shape of their own."""
-    return g.copy() if keep else module_of(g).zeros(shape, g.dtype)

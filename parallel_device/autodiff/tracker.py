@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device.autodiff import rules  # noqa: F401  (fills the table)
-from parallel_device.autodiff.primitives import Value, stopped
+from parallel_device.autodiff.primitives import Value
 from parallel_device.autodiff.rules.origins import WRITE_RULES
 from parallel_device.autodiff.rules.table import (
     COMPOSITES,
@@ -33,6 +33,7 @@ from parallel_device.core.context import LAYERS, Layer, Scope, Stack, setting
 from parallel_device.core.dispatch import apply, descend
 from parallel_device.core.numpy_ops import GETITEM, SETITEM
 from parallel_device.core.op import Op
+from parallel_device.core.primitives import stopped
 from parallel_device.core.state import Storage
 from parallel_device.core.tensor import ParallelTensor, storage_of
 from parallel_device.core.types import Args, Kwargs, PyTree
@@ -131,6 +132,9 @@ class Tracker(Layer):
         node = self.node_of(self.handle(below, None, op, args, kwargs), below)
         self.follow(tensor, node)
         return node
+
+    def differentiates(self, tensor: ParallelTensor) -> bool:
+        return id(tensor) in self._entries or tensor._storage in self._tainted
 
     def escape(self, tensor: ParallelTensor, how: str) -> None:
         if self.node_of(tensor) is not None:
@@ -272,7 +276,7 @@ class Tracker(Layer):
         self, below: Stack, op: Op, rule: Rule, args: Args, kwargs: Kwargs, nodes: Nodes
     ) -> None:
         target, parents = args[0], []
-        while (view := self._views.get(id(target))) and view[1] is GETITEM:
+        while (view := self._views.get(id(target))) and view[1].rule_key is GETITEM.rule_key:
             target, index = view[2]
             parents.append((target, index, self.node_of(target, below)))
         target = args[0]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from parallel_device.core.distributed_base import Distributed
 from parallel_device.core.state import PerDevice
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import WEAK, PyTree
@@ -30,6 +31,21 @@ def find(value: PyTree, found: list[Any]) -> list[Any]:
 
 def tensors_in(value: object) -> list[ParallelTensor]:
     return [item for item in find(value, []) if type(item) is ParallelTensor]
+
+
+def arrays_in(value: PyTree, found: list[Any]) -> list[Any]:
+    """Add the tensors and the distributed arrays in a container to `found`, in order."""
+    kind = type(value)
+    if kind is slice or kind is dict:
+        value = (value.start, value.stop, value.step) if kind is slice else value.values()
+    elif not issubclass(kind, (tuple, list)):
+        return found
+    for item in value:
+        if (kind := type(item)) is ParallelTensor or issubclass(kind, Distributed):
+            found.append(item)
+        elif kind not in _INERT:
+            arrays_in(item, found)
+    return found
 
 
 def rebuild(model: PyTree, items: list[PyTree]) -> PyTree:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,7 +20,9 @@ class BaseParallelDevice:
     Component i of this process is on `local_devices[i]`, and is rank `local_ids[i]` of `comm`.
     """
 
-    apply = staticmethod(dispatch.apply)  # for the tensor's methods, which sit below dispatch
+    # Where the user's ops enter. Once a device has distributed arrays, it gets another of its own.
+    apply: Callable[..., Any] = staticmethod(dispatch.apply)
+    distribute_from: int | None = None  # with `distribute=True`: the size of a large array
 
     def __init__(self, comm: MultiRankCommunicator, local_devices: Sequence[Device]) -> None:
         self.comm, self.local_devices, self.local_ids = comm, list(local_devices), comm.ranks

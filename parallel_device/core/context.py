@@ -37,6 +37,11 @@ class Layer:
         """The op's result. Get it with `dispatch.descend(below, ...)`."""
         raise NotImplementedError
 
+    def differentiates(self, tensor: ParallelTensor) -> bool:
+        """Whether it needs this tensor's derivatives. Code that asks takes a faster way if no
+        layer does, with ops that may have no gradient rule."""
+        return False
+
     def escape(self, tensor: ParallelTensor, how: str) -> None:
         """The tensor's value is about to go where no layer can follow it. May raise."""
 

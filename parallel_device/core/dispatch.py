@@ -158,6 +158,8 @@ def note_write(target: ParallelTensor, varying: bool) -> None:
     if target._is_scalar:
         raise TypeError("This tensor is a scalar, and can't be written. Use np.array(t) for one.")
     storage = storage_of(target)
+    if storage.read_only:
+        raise ValueError("assignment destination is read-only")
     storage.version += 1
     storage.varying |= varying
 
@@ -255,6 +257,9 @@ def compute_once(op: Op, device: BaseParallelDevice, rows: Sequence[Row]) -> lis
         own = dict(zip(map(id, written), op.written(*row)))
         for source in written:
             assign(own[id(source)], source)
+        for source, target in zip(args, row[0]):  # the callback may have written what it was given
+            if type(source) is ndarray and target is not source and source.flags.writeable:
+                assign(target, source)
         results.append(substitute(result, partial(_copy_to, local, own)))
     return results
 
@@ -278,7 +283,7 @@ def _is_callback(value: object) -> bool:
 
 def _on_host(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """An op that writes into a host array or a file is run once, on the tensors' values."""
-    how = f"np.{op.name}" if op.writes_file else "A write into a host array"
+    how = f"{'np.' * (not op.method)}{op.name}" if op.writes_file else "A write into a host array"
 
     def value(item: object) -> object:
         return to_host_value(item, how) if type(item) is ParallelTensor else item

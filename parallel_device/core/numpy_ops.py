@@ -7,6 +7,7 @@ import inspect
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 
@@ -25,13 +26,15 @@ def _declare(names: str, *, methods_too: bool = False, **facts: object) -> None:
 # Writes
 _declare("copyto put put_along_axis putmask place fill_diagonal setitem", writes=0)
 _declare(".at .sort .partition .fill .put .resize .setfield", writes=0)
+_declare("assign_fields_by_name", writes=0)
+_declare("recursive_fill_fields", writes=1)
 _declare("nan_to_num", writes_if=WritesIf("copy", 1, False))
 _declare(".byteswap", writes_if=WritesIf("inplace", 1, True))
 _declare("median nanmedian", writes_if=WritesIf("overwrite_input", 3, True))
 _declare(
     "percentile nanpercentile quantile nanquantile", writes_if=WritesIf("overwrite_input", 4, True)
 )
-_declare("save savez savez_compressed savetxt", writes_file=True)
+_declare("save savez savez_compressed savetxt .tofile .dump", writes_file=True)
 # NumPy before 2.4 has no signatures for these.
 _declare("dot .dot concatenate", out_position=2)
 _declare(".reduce .accumulate .take", out_position=3)
@@ -197,6 +200,22 @@ def attribute_op(name: str, key: Hashable) -> Op:
         return getattr(_as_array(part), name)
 
     return _describe(f".{name}", get, rule_key=key, source=f"{{0}}.{name}")
+
+
+def keys_of(names: tuple[Hashable, ...]) -> list[Any]:
+    """Rule keys. A name stands for NumPy's function and its method; '.name' for the latter."""
+    keys = []
+    for name in names:
+        if not isinstance(name, str):
+            keys.append(name.rule_key if isinstance(name, Op) else name)
+            continue
+        home, _, last = name.rpartition(".")
+        module = operator.attrgetter(home)(np) if home else np
+        if name[0] != "." and (function := getattr(module, last, None)):
+            keys.append(function)
+        if not home and callable(method := getattr(np.ndarray, last, None)):
+            keys.append(method)
+    return keys
 
 
 def _getitem(part: Part, index: object) -> Part:

@@ -91,10 +91,12 @@ class Op:
     # From the device, its first argument's `Form`s and its row: a quicker function of it.
     prepare: Callable[..., Callable[..., Any]] | None = None
 
+    elementwise: bool = False  # derived: it is a ufunc with one result and no core dimensions
     max_readonly_args: int = -1  # derived: with no more positional arguments, a call only reads
 
     def __post_init__(self) -> None:
         self.rule_key = self.rule_key or self.function
+        self.elementwise = bool(self.ufunc and not self.ufunc.signature and self.ufunc.nout == 1)
         special = (
             self.collective or self.stateful or self.on_host or self.calls_back or self.varying
         )

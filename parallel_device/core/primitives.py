@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from collectives.backend import on_gpu
+from collectives.backend import Shape, on_gpu
+from parallel_device.core.gpu import module_of
 from parallel_device.core.op import NEVER, primitive
 from parallel_device.core.results import own_copy
 from parallel_device.core.types import Part
@@ -24,3 +25,15 @@ def marked(x: Part, varying: bool) -> Part:
 def copied_in(x: Part) -> Part:
     """A component's own copy of a host value. A GPU's arguments are moved before this runs."""
     return own_copy(x) if hasattr(x, "flags") else x
+
+
+@primitive(no_alias=True)
+def stopped(x: Part) -> Part:
+    """A copy that no gradient passes through."""
+    return x.copy() if hasattr(x, "flags") else x
+
+
+@primitive(no_alias=True)
+def kept_if(x: Part, keep: bool, shape: Shape) -> Part:
+    """`x` where `keep`, which is per device; elsewhere zeros, in a shape of their own."""
+    return x.copy() if keep else module_of(x).zeros(shape, x.dtype)

@@ -8,6 +8,7 @@ import numpy as np
 import optree
 
 from collectives.backend import on_gpu
+from parallel_device.core.distributed_base import Distributed, per_device
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import WEAK, PyTree
 
@@ -30,7 +31,9 @@ def is_array_list(value: object) -> bool:
 
 def is_array(value: object) -> bool:
     return (
-        type(value) is ParallelTensor or isinstance(value, np.ndarray | np.generic) or on_gpu(value)
+        type(value) is ParallelTensor
+        or isinstance(value, np.ndarray | np.generic | Distributed)
+        or on_gpu(value)
     )
 
 
@@ -67,6 +70,12 @@ def flatten(nest: PyTree) -> tuple[list[Any], Structure]:
         return leaves, BARE
     order, paths = _listing(spec)
     return [leaves[index] for index in order] if order else leaves, Structure(spec, order, paths)
+
+
+def flatten_per_device(nest: PyTree, call: str) -> tuple[list[Any], Structure]:
+    """For a call that acts on each device's own value, which a distributed array doesn't have."""
+    leaves, structure = flatten(nest)
+    return [x if type(x) is ParallelTensor else per_device(x, call) for x in leaves], structure
 
 
 def map_nest(function: Callable[[Any], object], nest: PyTree) -> PyTree:

@@ -1,7 +1,7 @@
 """What goes along with tensors: their storage's bookkeeping, and per-device Python values."""
 
 import weakref
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,16 @@ T = TypeVar("T")
 class Storage:
     """What a tensor shares with its views. It is made at the first view or write."""
 
-    __slots__ = ("frozen", "lent", "replica", "saved_by", "varying", "version")
+    __slots__ = (
+        "frozen",
+        "lent",
+        "memory",
+        "read_only",
+        "replica",
+        "saved_by",
+        "varying",
+        "version",
+    )
 
     def __init__(self, replica: bool) -> None:
         self.varying = False  # something varying was written here
@@ -22,6 +31,8 @@ class Storage:
         self.lent = False  # the user's code has a writable array on it, whose writes go uncounted
         self.saved_by: tuple[weakref.ref[Snapshots], ...] = ()  # tapes that need it unchanged
         self.frozen = False  # a 0-d GPU array that stands for a NumPy scalar
+        self.read_only = False  # CuPy's arrays have no such flag of their own
+        self.memory: weakref.ref[Any] | None = None  # what the distributed arrays on it share
 
 
 class Snapshots:

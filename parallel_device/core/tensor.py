@@ -6,6 +6,7 @@ import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from sys import getrefcount
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,6 +21,7 @@ from parallel_device.core.host_transfer import escape, to_host_value
 from parallel_device.core.numpy_ops import GETITEM, SETITEM, function_op
 from parallel_device.core.op import Op
 from parallel_device.core.state import Storage
+from parallel_device.core.temporaries import LEFT, RIGHT, UNNAMED, can_hold_result, is_temporary
 from parallel_device.core.types import WEAK, Args, Kwargs, Part
 
 if TYPE_CHECKING:
@@ -42,7 +44,9 @@ def _unary(name: str, ufunc: np.ufunc) -> Unary:
     return _like_ndarrays(f"__{name}__", lambda self: self._device.apply(op, (self,)))
 
 
-def _binary(name: str, op: Op) -> Binary:
+def _comparison(name: str, ufunc: np.ufunc) -> Binary:
+    op = numpy_ops.operator_op(name, ufunc)
+
     def method(self: ParallelTensor, other: object) -> ParallelTensor:
         if type(other) is not ParallelTensor and getattr(other, "__array_ufunc__", True) is None:
             return NotImplemented
@@ -51,17 +55,29 @@ def _binary(name: str, op: Op) -> Binary:
     return _like_ndarrays(f"__{name}__", method)
 
 
-def _comparison(name: str, ufunc: np.ufunc) -> Binary:
-    return _binary(name, numpy_ops.operator_op(name, ufunc))
-
-
 def _arithmetic(name: str, ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
     """The operator, the reflected one, and the one in place. On a scalar that rebinds."""
     op = numpy_ops.operator_op(name, ufunc)
     in_place = numpy_ops.in_place_op(name, op)
+
+    def forward(self: ParallelTensor, other: Any) -> ParallelTensor:
+        if type(other) is type(self):
+            if getrefcount(other) <= UNNAMED and is_temporary(other, RIGHT):
+                return other._reuse(op, (self, other), RIGHT)
+        elif getattr(other, "__array_ufunc__", True) is None:
+            return NotImplemented
+        if getrefcount(self) <= UNNAMED and is_temporary(self, LEFT):
+            return self._reuse(op, (self, other), LEFT)
+        return self._device.apply(op, (self, other))
+
+    def reflected(self: ParallelTensor, other: object) -> ParallelTensor:
+        if getrefcount(self) <= UNNAMED and is_temporary(self, RIGHT):
+            return self._reuse(op, (other, self), RIGHT)
+        return self._device.apply(op, (other, self))
+
     return (
-        _binary(name, op),
-        _like_ndarrays(f"__r{name}__", lambda self, other: self._device.apply(op, (other, self))),
+        _like_ndarrays(f"__{name}__", forward),
+        _like_ndarrays(f"__r{name}__", reflected),
         _like_ndarrays(
             f"__i{name}__",
             lambda self, x: self._device.apply(op if self._is_scalar else in_place, (self, x)),
@@ -90,13 +106,23 @@ def _on_host_copy(name: str) -> Callable[..., Any]:
     return _like_ndarrays(name, method)
 
 
-class ParallelTensor:
+def _of_number(name: str) -> Callable[..., Any]:
+    return lambda self: getattr(to_host_value(self, f".{name}()"), name)()
+
+
+class WeaklyReferable:
+    """The base of tensors and of distributed arrays; `Distributed` says why they share one."""
+
+    __slots__ = ("__weakref__",)
+
+
+class ParallelTensor(WeaklyReferable):
     """One array on each component of a device, used like a single NumPy array.
 
     Make one with `device.shard`, `pack` or `replicate`, or with `parallel_device.numpy`.
     """
 
-    __slots__ = ("__weakref__", "_device", "_parts", "_scopes", "_storage", "_varying")
+    __slots__ = ("_device", "_parts", "_scopes", "_storage", "_varying")
     __module__ = "parallel_device"
 
     _parts: list[Part]  # one for each local component
@@ -187,6 +213,9 @@ class ParallelTensor:
         frozen = self._storage is not None and self._storage.frozen and not self.ndim
         return frozen or type(part) in WEAK or isinstance(part, np.generic)
 
+    def _first_part(self) -> Part:
+        return self._parts[0]
+
     def _measure(self, name: str, default: object) -> list[Any]:
         for layer in LAYERS.get():
             layer.read_shape(self)
@@ -196,6 +225,18 @@ class ParallelTensor:
         return common(self._device, list(numbers))
 
     # ---- Operators ----
+
+    def _reuse(self, op: Op, args: Args, position: int) -> ParallelTensor:
+        """The operator's result, in the memory of this temporary if it fits there."""
+        other = args[1 - position]
+        others = other._parts if type(other) is ParallelTensor else [other] * len(self._parts)
+        if not can_hold_result(self, op, others, position):
+            return self._device.apply(op, args)
+        out = new_tensor(self._device, self._parts, not self.replicated)
+        del self._parts  # so that a name which nothing could see fails, and isn't silently changed
+        args = (other, out) if position == RIGHT else (out, other)
+        out._device.apply(function_op(op.ufunc), args, {"out": out})  # type: ignore[arg-type]
+        return new_tensor(out._device, out._parts, not out.replicated)
 
     __add__, __radd__, __iadd__ = _arithmetic("add", np.add)
     __sub__, __rsub__, __isub__ = _arithmetic("sub", np.subtract)
@@ -298,7 +339,8 @@ class ParallelTensor:
     # ---- Leaving the device. These give a copy, and need a replicated tensor. ----
 
     item, tolist, tobytes = _on_host_copy("item"), _on_host_copy("tolist"), _on_host_copy("tobytes")
-    tofile, dump, dumps = _on_host_copy("tofile"), _on_host_copy("dump"), _on_host_copy("dumps")
+    dumps = _on_host_copy("dumps")
+    is_integer, as_integer_ratio = _of_number("is_integer"), _of_number("as_integer_ratio")
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         how = "Conversion to a NumPy array (numpy.asarray, or a host array's write)"
@@ -309,7 +351,8 @@ class ParallelTensor:
             )
         array = np.asarray(value, dtype)
         # NumPy's iterators would write into this copy, and give no sign but the caller's own code.
-        if not copy and not ITERATORS.isdisjoint(sys._getframe(1).f_code.co_names):
+        iterated = not ITERATORS.isdisjoint(sys._getframe(1).f_code.co_names)
+        if not copy and (iterated or (self._device.distribute_from and not self._is_scalar)):
             array.flags.writeable = False
         return array
 

@@ -8,6 +8,7 @@ from parallel_device.core.numpy_ops import function_op
 from parallel_device.core.op import Op
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import PyTree
+from parallel_device.distributed.array import DistributedArray
 from parallel_device.numpy._wrappers import call
 
 
@@ -17,14 +18,14 @@ class _ArrayType(type):
     def __instancecheck__(cls, value: object) -> bool:
         if cls is not ndarray:
             return super().__instancecheck__(value)
-        return (
-            not value._is_scalar if type(value) is ParallelTensor else isinstance(value, np.ndarray)
-        )
+        if type(value) is ParallelTensor:
+            return not value._is_scalar
+        return isinstance(value, np.ndarray | DistributedArray)
 
     def __subclasscheck__(cls, kind: type) -> bool:
         if cls is not ndarray:
             return super().__subclasscheck__(kind)
-        return issubclass(kind, np.ndarray | ParallelTensor)
+        return issubclass(kind, np.ndarray | ParallelTensor | DistributedArray)
 
     def __eq__(cls, other: object) -> bool:
         return cls is other or (cls is ndarray and other is np.ndarray)
@@ -60,7 +61,9 @@ def _refuse_writes(operands: object, op_flags: object) -> None:
     flags: list[Any] = list(op_flags) if isinstance(op_flags, list | tuple) else []
     for index, operand in enumerate(operands if isinstance(operands, list | tuple) else [operands]):
         own = flags[index] if many and flags and not isinstance(flags[0], str) else flags
-        if type(operand) is ParallelTensor and ("readwrite" in str(own) or "writeonly" in str(own)):
+        if type(operand) in (ParallelTensor, DistributedArray) and (
+            "readwrite" in str(own) or "writeonly" in str(own)
+        ):
             raise TypeError(
                 "np.nditer can't write into a tensor. Assign by index, as in `for i in "
                 "np.ndindex(x.shape): x[i] = ...`, or iterate inside device.run."

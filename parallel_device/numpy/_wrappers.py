@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device.core.arguments import substitute, tensors_in
+from parallel_device.core.arguments import arrays_in, substitute
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LOCAL_VIEW, setting
 from parallel_device.core.dispatch import apply
@@ -16,16 +16,21 @@ from parallel_device.core.numpy_ops import function_op, ufunc_method_op
 from parallel_device.core.op import Op
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Args, Kwargs, PyTree
-from parallel_device.spmd.sharding import on_device
+from parallel_device.distributed.array import DistributedArray
+from parallel_device.distributed.automatic import from_host_values
+from parallel_device.distributed.table import Call
+from parallel_device.spmd.sharding import to_device
 
 DUNDERS = ("__version__", "__array_api_version__", "__array_namespace_info__")
 
 
-def _has_tensor(args: Args, kwargs: Kwargs) -> bool:
+def _device_among(args: Args, kwargs: Kwargs) -> BaseParallelDevice | None:
+    """That of the first tensor or distributed array."""
     for arg in args:
-        if type(arg) is ParallelTensor:
-            return True
-    return bool(tensors_in((args, kwargs)))
+        if type(arg) is ParallelTensor or type(arg) is DistributedArray:
+            return arg._device
+    found = arrays_in((args, kwargs), [])
+    return found[0]._device if found else None
 
 
 def call(op: Op, function: Callable[..., PyTree], args: Args, kwargs: Kwargs) -> PyTree:
@@ -35,15 +40,17 @@ def call(op: Op, function: Callable[..., PyTree], args: Args, kwargs: Kwargs) ->
         device = kwargs.pop("device")
     if kwargs and type(kwargs.get("like")) is ParallelTensor:
         device = kwargs.pop("like")._device
-    if _has_tensor(args, kwargs):
-        return apply(op, args, kwargs)
+    if (home := _device_among(args, kwargs)) is not None:
+        return home.apply(op, args, kwargs)
     if device is None:
         local_view = LOCAL_VIEW.get()
         if local_view is None or not local_view.gpus:
             return function(*args, **kwargs)
         return substitute(apply(op, args, kwargs, local_view), _only_part)
     if op.creates:
-        return apply(op, args, kwargs, device)
+        return device.apply(op, args, kwargs, device)
+    if device.distribute_from:
+        return from_host_values(Call(op, device, args, kwargs, device.distribute_from))
     # Once, on the host: it may read a file, use up an iterator, or write into a host array.
     with setting(CURRENT, None):
         result = op.function(*args, **kwargs)
@@ -52,16 +59,6 @@ def call(op: Op, function: Callable[..., PyTree], args: Args, kwargs: Kwargs) ->
 
 def _only_part(value: object) -> object:
     return value._parts[0] if type(value) is ParallelTensor else value
-
-
-def to_device(device: BaseParallelDevice, result: PyTree, keep: list[object]) -> PyTree:
-    """The arrays in a result as replicated tensors, but for those to `keep`."""
-
-    def put(value: object) -> object:
-        plain = type(value) is np.ndarray or issubclass(type(value), np.number | np.bool_)
-        return on_device(device, value) if plain and not any(value is k for k in keep) else value
-
-    return result if isinstance(result, dict) else substitute(result, put)
 
 
 def forwarded(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -86,8 +83,8 @@ class Ufunc:
         return np.ufunc
 
     def __call__(self, *args: object, **kwargs: object) -> PyTree:
-        if args and type(args[0]) is ParallelTensor:
-            return apply(self._op, args, kwargs)
+        if args and (type(args[0]) is ParallelTensor or type(args[0]) is DistributedArray):
+            return args[0]._device.apply(self._op, args, kwargs)
         return call(self._op, self._ufunc, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:

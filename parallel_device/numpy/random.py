@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as _np
 
-from parallel_device.core.arguments import tensors_in as _tensors_in
+from parallel_device.core.arguments import arrays_in as _arrays_in
 from parallel_device.core.base_device import BaseParallelDevice as _Device
 from parallel_device.core.context import CURRENT as _CURRENT
 from parallel_device.numpy._wrappers import wrap_module as _wrap_module
@@ -16,7 +16,7 @@ _ALIASES = {"ranf": "random_sample", "sample": "random_sample"}
 
 
 def _device(*values: object) -> _Device | None:
-    tensors = _tensors_in(values)
+    tensors = _arrays_in(values, [])
     return tensors[0]._device if tensors else _CURRENT.get()
 
 

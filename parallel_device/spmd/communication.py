@@ -32,10 +32,11 @@ from collectives.backend import (
     user_line,
 )
 from parallel_device.core import pytree
-from parallel_device.core.arguments import tensors_in
+from parallel_device.core.arguments import arrays_in
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LAYERS, LOCAL_VIEW, report_other_thread
 from parallel_device.core.dispatch import apply, device_of
+from parallel_device.core.distributed_base import per_device
 from parallel_device.core.op import Op, ShapeFrom, primitive
 from parallel_device.core.tensor import ParallelTensor, new_tensor
 from parallel_device.core.types import WEAK, Part, PyTree, Row
@@ -158,7 +159,7 @@ def _barrier(device: BaseParallelDevice, rows: Sequence[Row]) -> list[None]:
 def device_for(name: str, values: PyTree) -> tuple[BaseParallelDevice, bool]:
     """The device of a call, and whether it is one on plain arrays inside `device.run`."""
     local_view = LOCAL_VIEW.get()
-    tensors = tensors_in(values)
+    tensors = [getattr(x, "_local", x) for x in arrays_in([values], [])]
     if local_view is not None and not any(tensor._device is local_view for tensor in tensors):
         return local_view, CURRENT.get() is not local_view
     if (device := device_of(tensors)) is None:
@@ -187,7 +188,7 @@ def on_leaves(
     device: BaseParallelDevice | None = None,
 ) -> PyTree:
     """A collective for each leaf. `act` gets the device, the leaf, and a note on the nest."""
-    leaves, structure = pytree.flatten(x)
+    leaves, structure = pytree.flatten_per_device(x, name)
     device, plain = (device, False) if device else device_for(name, leaves)
     note = "; ".join(structure.paths)
     if not leaves:
@@ -241,7 +242,7 @@ def all_reduce(x: PyTree, op: str = "sum", *, groups: Groups = None) -> PyTree:
         request = request_for(kinds.ALL_REDUCE, {"op": op, "groups": groups})
         if (result := _prepared(x, request, groups is not None)) is not None:
             return result
-    leaves, structure = pytree.flatten(x)
+    leaves, structure = pytree.flatten_per_device(x, "all_reduce")
     device, plain = device_for("all_reduce", leaves)
     results = apply(ALL_REDUCE, (leaves, op, groups, structure.paths, ""), device=device)
     return plain_values(structure.build(results)) if plain else structure.build(results)
@@ -301,7 +302,7 @@ def all_to_all(
         part = fast.all_to_all(x._parts[0], split_axis, concat_axis, None)
         if part is not NotImplemented:
             return new_tensor(x._device, [part], True)
-    settings = {"sizes": hashable(sizes), "groups": hashable(groups)}
+    settings = {"sizes": hashable(per_device(sizes, "all_to_all")), "groups": hashable(groups)}
     return _move_leaves(ALL_TO_ALL, x, axis=split_axis, concat_axis=concat_axis, **settings)
 
 
@@ -380,7 +381,7 @@ def _compare_bits(device: BaseParallelDevice, rows: Sequence[Row]) -> list[None]
 
 def assert_replicated(x: PyTree) -> None:
     """Raise MismatchError on every device unless all hold the same bits."""
-    leaves, structure = pytree.flatten(x)
+    leaves, structure = pytree.flatten_per_device(x, "assert_replicated")
     device, _ = device_for("assert_replicated", leaves)
     for leaf, path in zip(leaves, structure.paths):
         apply(_compare_bits, (leaf, path, "; ".join(structure.paths)), device=device)

@@ -9,6 +9,7 @@ from collectives.backend import CPU, Device, device_of_array, lone_communicator,
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LOCAL_VIEW, setting
 from parallel_device.core.dispatch import apply, device_of
+from parallel_device.core.distributed_base import Distributed
 from parallel_device.core.primitives import marked
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import PyTree
@@ -40,6 +41,7 @@ class DefaultDevice:
 
     def __init__(self, leaves: Sequence[object]) -> None:
         local_view = cast(LocalView | None, LOCAL_VIEW.get())
+        leaves = [x._local if isinstance(x, Distributed) else x for x in leaves]
         self._local_view = local_view
         self.device: BaseParallelDevice
         if local_view is not None and not any(

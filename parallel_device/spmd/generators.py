@@ -13,6 +13,7 @@ from collectives.backend import to_host
 from parallel_device.core.arguments import tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.dispatch import apply
+from parallel_device.core.distributed_base import Distributed
 from parallel_device.core.errors import varying_error
 from parallel_device.core.op import NEVER, Op, primitive
 from parallel_device.core.state import PerDevice
@@ -25,7 +26,7 @@ Seed = int | Sequence[int] | np.random.SeedSequence | None
 
 
 @cache
-def _draw_op(name: str) -> Op:
+def draw_op(name: str) -> Op:
     def draw(generator: HostGenerator, /, *args: object, **kwargs: object) -> object:
         return getattr(generator, name)(*args, **kwargs)
 
@@ -113,10 +114,10 @@ class Generator:
         return copy.deepcopy(attribute)
 
     def _draw(self, name: str, args: Args, kwargs: Kwargs) -> PyTree:
-        op, streams = _draw_op(name), self._streams
+        op, streams = draw_op(name), self._streams
         written = op.written((streams, *args), kwargs)
-        if not any(type(target) is not ParallelTensor for target in written):
-            return apply(op, (streams, *args), kwargs, self._device)
+        if all(type(x) is ParallelTensor or isinstance(x, Distributed) for x in written):
+            return self._device.apply(op, (streams, *args), kwargs, self._device)
         if streams.varying:
             raise varying_error(f"{name} of a host array or list, by a per-device generator,")
         for other in streams.values[1:]:  # every component's copy must advance alike
@@ -185,6 +186,12 @@ class GlobalStream:
         self._split = None
         if self._private is not None:
             self._private.set_state(np.random.get_state())
+
+    def use_hosts(self) -> None:
+        """Make NumPy's own global stream the shared one, for libraries that draw from it too."""
+        if self._private is not None:
+            np.random.set_state(self._private.get_state())
+            self._private = None
 
     def source(self) -> np.random.RandomState:
         return self._private or np.random.mtrand._rand

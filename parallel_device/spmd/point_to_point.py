@@ -9,6 +9,7 @@ from collectives.backend import CPU, dtypes, to_host
 from parallel_device.core import pytree, pytree_json
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.dispatch import apply
+from parallel_device.core.distributed_base import per_device
 from parallel_device.core.errors import VaryingError
 from parallel_device.core.op import ShapeFrom, primitive
 from parallel_device.core.tensor import ParallelTensor
@@ -54,7 +55,7 @@ def send(
     def number(leaf: object, path: str) -> int | None:
         if leaf is None and path:
             return None
-        leaves.append(leaf)
+        leaves.append(per_device(leaf, "send"))
         return len(leaves) - 1
 
     tree = pytree_json.encode(x, number, arrays=True)
@@ -121,7 +122,7 @@ def recv(
             "recv with `where` needs a `default`, for the devices that receive nothing."
         )
     device, plain = device_for("recv", (source, where, default))
-    defaults, structure = pytree.flatten(default)
+    defaults, structure = pytree.flatten_per_device(default, "recv")
     structures = _Structures([] if where is True else [structure])
     arguments = ([] if where is True else defaults, source, tag, where, structures)
     leaves = apply(recv_rows, arguments, device=device)

@@ -1,7 +1,7 @@
 """`device.run`: a function on each component's plain arrays, on a thread of its own."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from collectives.backend import MultiRankCommunicator, entered, first_cause
 from parallel_device.core import gpu, pytree
@@ -9,8 +9,9 @@ from parallel_device.core.arguments import substitute, tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LAYERS, LOCAL_VIEW, Layer, Stack
 from parallel_device.core.dispatch import descend, device_of
+from parallel_device.core.distributed_base import Distributed, per_device
 from parallel_device.core.errors import VaryingError
-from parallel_device.core.host_transfer import escape
+from parallel_device.core.host_transfer import escape, lend
 from parallel_device.core.op import Op
 from parallel_device.core.state import PerDevice
 from parallel_device.core.tensor import ParallelTensor
@@ -38,6 +39,9 @@ class LocalView(BaseParallelDevice, Layer):
         """This component's part of something that belongs to the whole device."""
         if type(value) is Generator:
             return value.component(self._index)
+        if isinstance(value, Distributed):
+            value = per_device(value, "Code inside device.run")
+            return lend(cast(ParallelTensor, value)._parts[0], writable=False)
         if type(value) is PerDevice and len(value.values) == self._whole.count > 1:
             return value.values[self._index]
         if type(value) is ParallelTensor and value._device is self._whole:
@@ -76,7 +80,7 @@ def run(
             "device.run can't be called inside device.run. Call the function itself."
         )
     comms = device.comm.views()
-    leaves, structure = pytree.flatten((args, kwargs))
+    leaves, structure = pytree.flatten_per_device((args, kwargs), "device.run")
     device_of(leaves, device)
     escape(device.device_ids, "device.run")  # even with no tensor argument, it can't be replayed
     views = [LocalView(device, index, comm) for index, comm in enumerate(comms)]

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,12 +22,13 @@ from collectives.backend import (
     user_line,
 )
 from parallel_device.core import pytree
-from parallel_device.core.arguments import tensors_in
+from parallel_device.core.arguments import substitute, tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import LAYERS
 from parallel_device.core.dispatch import apply, device_of
+from parallel_device.core.distributed_base import Distributed, per_device
 from parallel_device.core.errors import varying_error
-from parallel_device.core.host_transfer import escape, lend, run_deferred_checks
+from parallel_device.core.host_transfer import escape, lend, run_deferred_checks, to_host_value
 from parallel_device.core.op import primitive
 from parallel_device.core.overlap import any_overlap
 from parallel_device.core.primitives import copied_in
@@ -49,6 +51,16 @@ def on_device(device: BaseParallelDevice, value: object) -> ParallelTensor:
     return apply(copied_in, (value,), device=device)
 
 
+def to_device(device: BaseParallelDevice, result: PyTree, keep: list[object]) -> PyTree:
+    """The host arrays in a function's result as replicated tensors, but for those to `keep`."""
+
+    def put(value: object) -> object:
+        plain = type(value) is np.ndarray or issubclass(type(value), np.number | np.bool_)
+        return on_device(device, value) if plain and not any(value is k for k in keep) else value
+
+    return result if isinstance(result, dict) else substitute(result, put)
+
+
 def as_array(value: Part) -> Array:
     """An array that shares the memory of a DLPack or buffer object, and keeps it alive."""
     refuse_mask(value)
@@ -66,7 +78,7 @@ def as_array(value: Part) -> Array:
 def pack_leaf(
     device: BaseParallelDevice, values: Sequence[object], copy: bool, path: str
 ) -> ParallelTensor:
-    if tensors_in(values):
+    if tensors_in([per_device(value, "pack") for value in values]):
         raise TypeError(
             f"pack takes plain arrays, one for each component, but the value{path} is a parallel "
             "tensor already. Use it as it is, or take its components with device.unpack."
@@ -94,7 +106,7 @@ def pack_leaf(
 
 
 def pack(device: BaseParallelDevice, values: PyTree, copy: bool) -> PyTree:
-    if type(values) is ParallelTensor:
+    if type(values) is ParallelTensor or isinstance(values, Distributed):
         values = [values] * device.count
     if isinstance(values, dict | str) or not hasattr(values, "__iter__"):
         raise TypeError(f"pack takes a list with a value for each component, not {values!r}.")
@@ -133,7 +145,7 @@ def lend_leaf(leaf: Part, index: int, local: Device) -> PyTree:
 
 
 def unpack(device: BaseParallelDevice, nest: PyTree) -> list[PyTree]:
-    leaves, structure = pytree.flatten(nest)
+    leaves, structure = pytree.flatten_per_device(nest, "unpack")
     device_of(leaves, device)
     for tensor in tensors_in(leaves):
         escape(tensor, "device.unpack")
@@ -153,12 +165,12 @@ def own_piece(x: Array, axis: int, count: int, rank: int, local: Device) -> PyTr
 class Fingerprint:
     """What the processes compare of an array that each of them splits."""
 
-    def __init__(self, x: Array) -> None:
-        self.dtype, self.shape = x.dtype, x.shape
+    def __init__(self, x: Array, sampled: bool = True) -> None:
+        self.dtype, self.shape = np.dtype(x.dtype), tuple(x.shape)
         self.sample: (
             list[float] | list[str]
         ) = []  # from all over the array: floats as such, others hashed
-        if x.size and not on_gpu(x):
+        if sampled and x.size and not on_gpu(x):
             picks = x.flat[np.linspace(0, x.size - 1, min(x.size, SAMPLES)).astype(np.intp)]
             digest = hashlib.blake2b(repr(picks.tolist()).encode(), digest_size=8).hexdigest()
             self.sample = picks.astype(np.float64).tolist() if x.dtype.kind == "f" else [digest]
@@ -172,20 +184,19 @@ class Fingerprint:
 
 @primitive(collective=True)
 def _require_same_data(device: BaseParallelDevice, rows: Sequence[Row]) -> list[None]:
-    leaves, paths, axis = rows[0]
+    leaves, paths, name, places = rows[0]
     prints = [x if type(x) is Fingerprint else Fingerprint(x) for x in leaves]
     note = "; ".join(
-        f"x{path} {x.dtype.name} {x.shape} on axis {axis % len(x.shape)}"
-        for x, path in zip(prints, paths)
+        f"x{path} {x.dtype.name} {x.shape} {place}" for x, path, place in zip(prints, paths, places)
     )
     own = [[x.sample for x in prints], user_line()]
-    everyone = device.comm.all_gather_json("shard", [own] + [None] * (len(rows) - 1), note)
+    everyone = device.comm.all_gather_json(name, [own] + [None] * (len(rows) - 1), note)
     samples = {rank: theirs for rank, theirs in enumerate(everyone) if theirs}
     for leaf, (x, path) in enumerate(zip(prints, paths)):
         first = samples[0][0][leaf]
         if others := [rank for rank, s in samples.items() if not x.alike(first, s[0][leaf])]:
             raise MismatchError(
-                f"shard: x{path} has other values on {name_ranks(others)} (at "
+                f"{name}: x{path} has other values on {name_ranks(others)} (at "
                 f"{samples[others[0]][1]}) than on rank 0 (at {samples[0][1]}). Every process must "
                 "pass the same whole array: seed what is random, or use device.pack for data that "
                 "is local."
@@ -195,7 +206,7 @@ def _require_same_data(device: BaseParallelDevice, rows: Sequence[Row]) -> list[
 
 def split(device: BaseParallelDevice, nest: PyTree, axis: int) -> tuple[PyTree, Row]:
     """The local pieces of a nest, and the arguments for `confirm_split`. No communication."""
-    leaves, structure = pytree.flatten(nest)
+    leaves, structure = pytree.flatten_per_device(nest, "shard")
     arrays = [x if type(x) is ParallelTensor else as_array(x) for x in leaves]
     ranks, local_devices = (
         device.ranks(),
@@ -211,10 +222,12 @@ def split(device: BaseParallelDevice, nest: PyTree, axis: int) -> tuple[PyTree, 
         pieces.append(apply(own_piece, arguments, device=device))
     if device.comm.process_count > 1:  # now, in case the caller then reuses its arrays
         arrays = [x if type(x) is ParallelTensor else Fingerprint(x) for x in arrays]
-    return structure.build(pieces), (arrays, structure.paths, axis)
+    places = [f"on axis {axis % len(x.shape)}" for x in arrays]
+    return structure.build(pieces), (arrays, structure.paths, "shard", places)
 
 
 def confirm_split(device: BaseParallelDevice, evidence: Args) -> None:
+    """`evidence` is the arrays, their paths, the call's name, and how each of them is split."""
     if device.comm.process_count > 1:
         apply(_require_same_data, evidence, device=device)
 
@@ -236,8 +249,17 @@ def replicate(device: BaseParallelDevice, nest: PyTree) -> PyTree:
     return on_leaves("replicate", nest, act, device)
 
 
+@dataclass
+class _Whole:
+    """A leaf that `unshard` needn't join."""
+
+    array: np.ndarray
+
+
 def unshard(device: BaseParallelDevice, nest: PyTree, axis: int) -> PyTree:
     def act(device: BaseParallelDevice, leaf: Part, note: str) -> PyTree:
+        if type(leaf) is _Whole:
+            return leaf.array
         label, settings = Label("unshard", note, on_host=True), {"axis": axis}
         if type(leaf) is ParallelTensor:
             device_of([leaf], device)
@@ -253,4 +275,12 @@ def unshard(device: BaseParallelDevice, nest: PyTree, axis: int) -> PyTree:
             layer.read(leaf, "device.unshard", whole)
         return whole
 
-    return on_leaves("unshard", nest, act, device)
+    def whole(leaf: Part) -> object:
+        if isinstance(leaf, Distributed):
+            device_of([leaf._local], device)
+            return _Whole(leaf._on_host("device.unshard"))
+        # A larger one would have been distributed.
+        small = device.distribute_from and type(leaf) is ParallelTensor and leaf.replicated
+        return _Whole(np.asarray(to_host_value(leaf, "device.unshard"))) if small else leaf
+
+    return on_leaves("unshard", pytree.map_nest(whole, nest), act, device)

@@ -8,6 +8,7 @@ import io
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import IO, Any
 
 import numpy as np
@@ -43,10 +44,11 @@ class _CountingWriter(io.RawIOBase):
         return self.position
 
 
-def _write_array(member: IO[bytes], array: np.ndarray) -> None:
+def _write_array(member: IO[bytes], array: np.ndarray, c_order: bool) -> None:
     if array.dtype.name == "bfloat16":
         array = array.view(np.uint16)
     header = npy_format.header_data_from_array_1_0(array)
+    header["fortran_order"] &= not c_order
     text = repr(header).encode()
     version = 1 if len(text) < 60000 and text.isascii() else 3
     width = 2 if version == 1 else 4
@@ -64,7 +66,7 @@ def blocks(array: np.ndarray) -> Iterator[memoryview]:
         yield dtypes.as_bytes(flat[start : start + step]).data
 
 
-def write(file: IO[bytes], arrays: Iterable[tuple[str, Part]]) -> Json:
+def write(file: IO[bytes], arrays: Iterable[tuple[str, Part]], c_order: bool = False) -> Json:
     """Returns the file's entry for the manifest."""
     tally, members = _CountingWriter(file), {}
     with zipfile.ZipFile(tally, "w") as archive:
@@ -72,7 +74,7 @@ def write(file: IO[bytes], arrays: Iterable[tuple[str, Part]]) -> Json:
             array, info = np.asarray(to_host(value)), zipfile.ZipInfo(f"{name}.npy")
             with archive.open(info, "w", force_zip64=True) as member:
                 start, tally.in_member = tally.position, True
-                _write_array(member, array)
+                _write_array(member, array, c_order)
                 tally.in_member = False
             place = {"offset": start, "size": info.file_size, "crc32": info.CRC}
             members[name] = {**place, "shape": list(array.shape)}
@@ -107,23 +109,16 @@ def _read_member(file: IO[bytes], name: str, entry: Json) -> np.ndarray:
     return array
 
 
-def read(folder: Location, name: str, entry: Json) -> Iterator[tuple[str, np.ndarray]]:
-    """Each member in turn. The file is known to be whole only once this has ended."""
+@contextmanager
+def opened(folder: Location, name: str, entry: Json) -> Iterator[IO[bytes]]:
+    """A data file of the right size. A ValueError inside the block says that it is damaged."""
     try:
-        with folder.held.pop(name, None) or folder.reader(folder.inside(name)) as file:
+        held = folder.held.get(name)
+        with nullcontext(held) if held else folder.reader(folder.inside(name)) as file:
             if (size := file.seek(0, io.SEEK_END)) != entry["size"]:
                 raise ValueError(f"it has {size} bytes, and should have {entry['size']}")
             file.seek(0)
-            framing, position = _Checksum(file), 0
-            for key, member in sorted(entry["members"].items(), key=lambda item: item[1]["offset"]):
-                if not position <= member["offset"] <= size - member["size"]:
-                    raise ValueError(f"{key} lies outside it")
-                framing.read(member["offset"] - position)
-                yield key, _read_member(file, key, member)
-                position = member["offset"] + member["size"]
-            framing.read(size - position)
-        if framing.value != entry["framing_crc32"]:
-            raise ValueError("the checksum of its zip directory is wrong")
+            yield file
     except FileNotFoundError:
         raise FileNotFoundError(
             f"The checkpoint's file {folder.shown(name)} is missing. Restore it from a copy, and "
@@ -134,3 +129,18 @@ def read(folder: Location, name: str, entry: Json) -> Iterator[tuple[str, np.nda
             f"The checkpoint's file {folder.shown(name)} is damaged: {error}. "
             "Restore it from a copy."
         ) from None
+
+
+def read(folder: Location, name: str, entry: Json) -> Iterator[tuple[str, np.ndarray]]:
+    """Each member in turn. The file is known to be whole only once this has ended."""
+    with opened(folder, name, entry) as file:
+        framing, position, size = _Checksum(file), 0, entry["size"]
+        for key, member in sorted(entry["members"].items(), key=lambda item: item[1]["offset"]):
+            if not position <= member["offset"] <= size - member["size"]:
+                raise ValueError(f"{key} lies outside it")
+            framing.read(member["offset"] - position)
+            yield key, _read_member(file, key, member)
+            position = member["offset"] + member["size"]
+        framing.read(size - position)
+        if framing.value != entry["framing_crc32"]:
+            raise ValueError("the checksum of its zip directory is wrong")

@@ -14,8 +14,10 @@ from parallel_device.core.results import freeze
 from parallel_device.core.state import PerDevice
 from parallel_device.core.tensor import new_tensor
 from parallel_device.core.types import Json, Part, PyTree
+from parallel_device.distributed import dispatch
+from parallel_device.distributed.array import DistributedArray, new_array
 from parallel_device.spmd.generators import Generator
-from parallel_device.storage import datafile, manifest, values
+from parallel_device.storage import datafile, manifest, pieces, values
 from parallel_device.storage.access import NOT_SHARED, Location, Url, together
 
 MOST_ATTEMPTS = 100
@@ -108,6 +110,16 @@ def _typed(array: np.ndarray, leaf: Json) -> Part:
     return array.item() if leaf["scalar"] == "python" else array[()] if leaf["scalar"] else array
 
 
+def _distributed(
+    device: BaseParallelDevice, folder: Location, saved: Json, leaf: Json, dtype: np.dtype
+) -> DistributedArray:
+    dispatch.enable(device)
+    layout = pieces.layout_for(pieces.saved_layout(leaf), device.size)
+    arrays = pieces.read(folder, leaf, saved["pieces"], layout.local_boxes(device), dtype)
+    parts = [local.put(array) for local, array in zip(device.local_devices, arrays)]
+    return new_array(new_tensor(device, parts, True), layout)
+
+
 def _restore(device: BaseParallelDevice, folder: Location, saved: Json, axis: int | None) -> Any:
     varying = _varying_parts(device, folder, saved, axis)
     shared = dict(_read(folder, saved["shared"]))
@@ -128,6 +140,10 @@ def _restore(device: BaseParallelDevice, folder: Location, saved: Json, axis: in
             )
         if kind == "array":
             return _typed(shared.pop(leaf["name"]), leaf)
+        if kind == "distributed":
+            return _distributed(
+                device, folder, saved, leaf, _typed(shared.pop(leaf["name"]), leaf).dtype
+            )
         if kind != "tensor":
             raise ValueError(f"it has a leaf of the unknown kind {kind!r}")
         arrays = varying.pop(leaf["name"]) if differs else [shared.pop(leaf["name"])] * device.count
@@ -149,7 +165,8 @@ def _restore_checked(
     device: BaseParallelDevice, folder: Location, saved: Json, axis: int | None
 ) -> PyTree:
     entries = saved["devices"]
-    own = [entries[rank] for rank in device.local_ids] if len(entries) == device.size else entries
+    ranks = device.local_ids if len(entries) == device.size else range(len(entries))
+    own = [files[rank] for files in (entries, saved["pieces"]) if files for rank in ranks]
     try:
         with folder.holding([entry["name"] for entry in (saved["shared"], *own) if entry["name"]]):
             return _restore(device, folder, saved, axis)

@@ -9,10 +9,10 @@ from parallel_device.storage.access import Location
 
 NAME = "manifest.json"
 FORMAT = "parallel-device checkpoint"
-VERSION = 1
+VERSION = 2
 LARGEST = 1 << 30
 
-DATA_FILE = re.compile(r"data-[0-9a-f]{16}-(shared|\d+)\.npz")
+DATA_FILE = re.compile(r"data-[0-9a-f]{16}-(shared|(pieces-)?\d+)\.npz")
 DRAFT = re.compile(r"manifest-[0-9a-f]{16}\.tmp")
 
 
@@ -21,14 +21,15 @@ def _digest(manifest: Json) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def encode(tree: Json, shared: Json | None, devices: list[Json]) -> bytes:
-    """`shared` and each of `devices` is a data file's entry, with its name."""
+def encode(tree: Json, shared: Json | None, devices: list[Json], pieces: list[Json]) -> bytes:
+    """`shared`, and each of `devices` and of `pieces`, is a data file's entry, with its name."""
     manifest = {
         "format": FORMAT,
         "version": VERSION,
         "tree": tree,
         "shared": shared,
         "devices": devices,
+        "pieces": pieces,
     }
     return json.dumps({**manifest, "sha256": _digest(manifest)}).encode()
 
@@ -80,11 +81,11 @@ def read(folder: Location) -> Json:
             raise ValueError("it is another program's")
         _require_counts(version := manifest["version"])
         if version <= VERSION:
-            for entry in (manifest["shared"], *manifest["devices"]):
+            for entry in (manifest["shared"], *manifest["devices"], *manifest.get("pieces", ())):
                 _check_entry(entry)
             if manifest["sha256"] != _digest(manifest) or not manifest["devices"] or not version:
                 raise ValueError("its checksum is wrong")
-            return manifest
+            return {"pieces": [], **manifest}  # version 1 has none
     except MALFORMED as error:
         raise damaged(folder, error) from None
     raise ValueError(

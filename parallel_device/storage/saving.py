@@ -3,13 +3,14 @@
 import contextlib
 import json
 import zlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectives.backend import launchers, name_ranks, on_gpu, to_host, warn
-from parallel_device.core import pytree_json
+from collectives.backend import launchers, name_ranks, to_host, warn
+from parallel_device.core import pytree, pytree_json
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LAYERS, LOCAL_VIEW
 from parallel_device.core.dispatch import device_of
@@ -17,9 +18,12 @@ from parallel_device.core.host_transfer import escape, run_deferred_checks
 from parallel_device.core.results import dtype_label
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import WEAK, Json, Part, PyTree
+from parallel_device.distributed.array import DistributedArray
+from parallel_device.distributed.mirrors import bring_up_to_date
+from parallel_device.distributed.redistribute import local_of
 from parallel_device.spmd.default_device import DefaultDevice
 from parallel_device.spmd.generators import Generator
-from parallel_device.storage import datafile, drafts, manifest, values
+from parallel_device.storage import datafile, drafts, manifest, pieces, values
 from parallel_device.storage.access import NOT_SHARED, Location, Url, together
 from parallel_device.storage.drafts import Draft
 
@@ -40,12 +44,17 @@ class Contents:
         leaves: dict[str, tuple[object, Json]] = {}
 
         def collect(value: object, path: str) -> Json:
+            if type(value) is DistributedArray and not value.ndim:
+                value = value._gathered()
+            elif type(value) is DistributedArray:
+                bring_up_to_date(value._memory)
             leaves[path] = (value, {})
             return leaves[path][1]
 
         self.outline = pytree_json.encode(tree, collect, arrays=False)
         self.shared: list[tuple[str, Part]] = []
         self.tensors: list[tuple[str, ParallelTensor]] = []
+        self.distributed: list[tuple[str, DistributedArray]] = []
         self.generators: list[tuple[str, Generator]] = []
         self.host_values: list[tuple[str, object, Json]] = []  # with their paths and entries
         notes = []
@@ -54,9 +63,10 @@ class Contents:
             entry.update(self._sort(value, f"a{number}", path))
             for layer in LAYERS.get():
                 layer.saved(path, value)
-            if entry["kind"] not in ("tensor", "generator"):
+            if entry["kind"] not in ("tensor", "generator", "distributed"):
                 self.host_values.append((path, value, entry))
             varying = " varying" * entry.get("varying", False)
+            varying += f" {value._layout.digest}" if type(value) is DistributedArray else ""
             notes.append(f"tree{path} {entry['kind']}{varying} {entry.get('dtype', '')}".strip())
         self.note = "; ".join(notes)
 
@@ -72,7 +82,7 @@ class Contents:
         if isinstance(value, np.random.Generator | np.random.RandomState):
             return {"kind": "host generator", "value": values.encode_generator(value)}
         is_tensor = type(value) is ParallelTensor
-        if not (is_tensor or isinstance(value, np.ndarray | np.generic) or on_gpu(value)):
+        if not pytree.is_array(value):
             if (entry := values.encode_plain(value)) is None:
                 raise TypeError(
                     f"tree{path} is a {type(value).__name__}, and nothing is pickled. A checkpoint "
@@ -91,6 +101,11 @@ class Contents:
             )
         entry = {"kind": "tensor" if is_tensor else "array", "name": name, "path": path}
         entry["dtype"] = dtype_label(value)
+        if type(value) is DistributedArray:
+            escape(value._local, "par.save")
+            self.shared.append((name, np.empty(0, value.dtype)))  # for its exact dtype
+            self.distributed.append((name, value))
+            return {**entry, "kind": "distributed", "scalar": None, **pieces.describe(value)}
         if not is_tensor:
             self.shared.append((name, value))
             return {**entry, "scalar": "numpy" if isinstance(value, np.generic) else None}
@@ -110,7 +125,7 @@ def _device_of(tree: PyTree) -> BaseParallelDevice:
     with contextlib.suppress(TypeError, ValueError):  # `Contents` reports these, on every rank
         pytree_json.encode(tree, lambda value, path: found.append(value), arrays=False)
     generators = [value._device for value in found if type(value) is Generator]
-    tensors = [value for value in found if type(value) is ParallelTensor]
+    tensors = [value for value in map(local_of, found) if type(value) is ParallelTensor]
     device = device_of(tensors, None if tensors else next(iter(generators), CURRENT.get()))
     if device is None and (job := launchers.detect()) and job.may_have_peers:
         raise RuntimeError(
@@ -120,10 +135,15 @@ def _device_of(tree: PyTree) -> BaseParallelDevice:
     return device or DefaultDevice([]).device
 
 
-def _write_file(folder: Location, name: str, arrays: list[tuple[str, Part]]) -> Json:
+def _write_file(
+    folder: Location,
+    name: str,
+    arrays: list[tuple[str, Part]],
+    write: Callable[..., Json] = datafile.write,
+) -> Json:
     if not arrays:
         return {"name": None, "size": 0, "framing_crc32": 0, "members": {}}
-    return {"name": name, **folder.write(name, partial(datafile.write, arrays=arrays))}
+    return {"name": name, **folder.write(name, lambda file: write(file, arrays))}
 
 
 class Written(NamedTuple):
@@ -131,6 +151,7 @@ class Written(NamedTuple):
 
     shared: Json | None  # the entry of the file that the first process writes for all
     entries: list[Json]  # for each of its devices
+    pieces: list[Json]  # and the entry of each one's pieces of distributed arrays
     sees_draft: bool
     digests: dict[str, str]  # of its host values, by path
 
@@ -138,7 +159,7 @@ class Written(NamedTuple):
 def _write(device: BaseParallelDevice, folder: Location, contents: Contents, token: str) -> Written:
     if folder.local:
         folder.make_folder()
-    entries = []
+    entries, piece_entries = [], []
     for index, rank in enumerate(device.local_ids):
         arrays = [(name, tensor._parts[index]) for name, tensor in contents.tensors]
         streams = {
@@ -146,6 +167,14 @@ def _write(device: BaseParallelDevice, folder: Location, contents: Contents, tok
         }
         entries.append(
             {**_write_file(folder, f"data-{token}-{rank}.npz", arrays), "generators": streams}
+        )
+        own = [
+            (name, x._local._parts[index])
+            for name, x in contents.distributed
+            if x._layout.owners(device).values[index]
+        ]
+        piece_entries.append(
+            _write_file(folder, f"data-{token}-pieces-{rank}.npz", own, pieces.write)
         )
     first = device.local_ids[0] == 0
     shared = _write_file(folder, f"data-{token}-shared.npz", contents.shared) if first else None
@@ -155,7 +184,7 @@ def _write(device: BaseParallelDevice, folder: Location, contents: Contents, tok
     digests = {
         path: _digest(x, entry) for path, x, entry in ([] if alone else contents.host_values)
     }
-    return Written(shared, entries, sees_draft, digests)
+    return Written(shared, entries, piece_entries, sees_draft, digests)
 
 
 def _require_visible(folder: Location, entries: list[Json]) -> None:
@@ -211,11 +240,15 @@ def save(url: Url, tree: PyTree) -> None:
             raise
         written = [Written(*report) for report in reports]
         entries = [entry for each in written for entry in each.entries]
+        piece_entries = [entry for each in written for entry in each.pieces]
 
         def commit() -> None:
             if draft:
                 _require_visible(folder, entries)
-                draft.commit(manifest.encode(contents.outline, written[0].shared, entries))
+                _require_visible(folder, piece_entries)
+                draft.commit(
+                    manifest.encode(contents.outline, written[0].shared, entries, piece_entries)
+                )
 
         together(device, "par.save", commit)
     _warn_of_differences(folder, written)

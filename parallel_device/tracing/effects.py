@@ -14,7 +14,9 @@ import optree
 
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import PyTree
+from parallel_device.distributed.array import DistributedArray
 from parallel_device.tracing import contents
+from parallel_device.tracing.distributed import builder_of
 from parallel_device.tracing.guards import Code
 from parallel_device.tracing.slots import (
     Access,
@@ -107,7 +109,11 @@ class Effects:
         self.wanted: list[Slot] = []
         self._code = code = Code("def finish(tensors, values):")
         own = (Kind.CONTAINER, Kind.RECORD, Kind.CONTENTS, Kind.OBJECT)
-        self._known = {id(slot.value): slot for slot in slots[::-1] if slot.kind in own}
+        self._known = {
+            id(slot.value): slot
+            for slot in slots[::-1]
+            if slot.kind in own or type(slot.value) is DistributedArray
+        }
         self._records = {type(slot.value) for slot in slots if slot.kind is Kind.RECORD}
         self._built: dict[int, str] = {}
         for slot in rebound_slots(slots):
@@ -142,6 +148,8 @@ class Effects:
         if kind is ParallelTensor:
             self.tensors.append(value)
             return f"tensors[{len(self.tensors) - 1}]"
+        if kind is DistributedArray:
+            return f"{name(builder_of(value))}({self._build(value._local)})"
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             return f"{name(copy.copy)}({name(copy.copy(value))})"
         if kind is list or kind is tuple:

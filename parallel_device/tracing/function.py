@@ -16,6 +16,9 @@ from parallel_device.core.context import CURRENT, LAYERS, LOCAL_VIEW
 from parallel_device.core.overlap import any_overlap
 from parallel_device.core.tensor import ParallelTensor, version_of
 from parallel_device.core.types import Args, Function, Kwargs, PyTree
+from parallel_device.distributed.array import DistributedArray, is_linked
+from parallel_device.distributed.mirrors import bring_up_to_date
+from parallel_device.distributed.redistribute import local_of
 from parallel_device.spmd.communication import plain_values
 from parallel_device.spmd.default_device import DefaultDevice
 from parallel_device.tracing import contents
@@ -201,15 +204,22 @@ class TracedFunction:
     def _record(self, call: Call, slots: list[Slot], audited: Recording | None) -> PyTree:
         """Run the function, and keep what it did if that can be replayed."""
         tracer = Tracer(call.default.device)
-        inputs = [(s.value, version_of(s.value)) for s in slots if s.kind is Kind.TENSOR]
+        arrays = [slot.value for slot in slots if slot.kind is Kind.TENSOR]
+        inputs = [(tensor, version_of(tensor)) for tensor in map(local_of, arrays)]
+        distributed = [x for x in arrays if type(x) is DistributedArray]
         for tensor, _ in inputs:
             tracer.define(tensor, "x")
         with tracer.scope.opened(tracer):
             result = self._f(*call.args, **call.kwargs)
+            for x in distributed:  # it may have been written through a mirror
+                bring_up_to_date(x._memory)
         tracer.check_global_streams()
         try:
             if call.hosts:
                 call.hosts.copy_containers_back()
+            for x, (tensor, _) in zip(arrays, inputs):
+                if local_of(x) is not tensor:
+                    raise NotReplayable("gives a distributed array another shape in place")
             effects = Effects(slots, result)
             program = Program(tracer, inputs, effects.tensors)
             if tracer.obstacle:
@@ -266,6 +276,8 @@ def _host_arrays(slots: list[Slot]) -> list[Array]:
 
 def _leaf_key(leaf: Any) -> object:
     """Coarser than a guard: it only tells apart the calls for which the function stays eager."""
+    if type(leaf) is DistributedArray:
+        return leaf.dtype, leaf._layout, is_linked(leaf)
     if type(leaf) is ParallelTensor or is_host_array(leaf):
         return leaf.dtype, leaf.ndim
     return contents.exact(leaf) if contents.is_immutable(leaf) else type(leaf)

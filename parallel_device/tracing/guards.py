@@ -7,6 +7,8 @@ from typing import Any
 from parallel_device.core.context import report_other_thread
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import WEAK, Args, Kwargs
+from parallel_device.distributed.agreement import is_strict
+from parallel_device.distributed.array import DistributedArray, memory_of
 from parallel_device.tracing import contents
 from parallel_device.tracing.slots import (
     ABSENT,
@@ -62,6 +64,12 @@ def tensor_key(tensor: ParallelTensor) -> object:
     )
 
 
+def distributed_key(x: DistributedArray) -> object:
+    """It has all devices' boxes, so the processes trace anew together."""
+    shares_errors = x._device.size > x._device.count and is_strict()
+    return x._layout, x._access, memory_of(x).side is None, shares_errors, tensor_key(x._local)
+
+
 def _read(code: Code, slot: Slot, variables: dict[Slot, str]) -> str:
     if slot.access is Access.ROOT:
         return ("args", "kwargs")[slot.key]
@@ -84,7 +92,8 @@ def _differs(code: Code, slot: Slot, own: str, variables: dict[Slot, str]) -> st
             exact = f"{name(contents.exact)}({own}) != {name(contents.exact(value))}"
             return f"{own} is not {name(value)} and ({other_type} or {exact})"
         case Kind.TENSOR:
-            return f"{other_type} or {name(tensor_key)}({own}) != {name(slot.expected)}"
+            key = distributed_key if type(value) is DistributedArray else tensor_key
+            return f"{other_type} or {name(key)}({own}) != {name(slot.expected)}"
         case Kind.CONTAINER if type(value) in (list, tuple):
             return f"{other_type} or len({own}) != {slot.expected}"
         case Kind.CONTAINER if type(value) is dict and all(
@@ -123,7 +132,11 @@ class Guard:
         if len(holders := [*dict.fromkeys(holders)]) > 1:
             identities = ", ".join(f"id({holder})" for holder in holders)
             code.add(f"if len({{{identities}}}) < {len(holders)}: return 'which lists are one'")
-        names = [variables[slot] for slot in slots if slot.kind is Kind.TENSOR]
+        names = [
+            variables[slot] + "._local" * (type(slot.value) is DistributedArray)
+            for slot in slots
+            if slot.kind is Kind.TENSOR
+        ]
         if len(names) > 1:
             identities = ", ".join(f"id({name})" for name in names)
             code.add(f"if len({{{identities}}}) < {len(names)}: return 'which tensors are one'")

@@ -4,7 +4,7 @@ import traceback
 import types
 from functools import partial
 from itertools import repeat, zip_longest
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from parallel_device.core.dispatch import apply, has_callback, keep_replicated
 from parallel_device.core.results import freeze, link_views
 from parallel_device.core.tensor import ParallelTensor, new_tensor, storage_of
 from parallel_device.core.types import Function, PyTree, Row
+from parallel_device.distributed import agreement
 from parallel_device.tracing import contents
 from parallel_device.tracing.compiler import Source, needed
 from parallel_device.tracing.tracer import Operand, Step, Tracer, Variable, state_of, values_in
@@ -44,7 +45,8 @@ class Program:
         self._captured = list(captured.values())
         self._inputs = [tracer.value_of(tensor) for tensor, _ in inputs] + list(captured)
         self._outputs = [value for value in tensors if value not in self._inputs]
-        self.differentiable = not tracer.has_custom_gradient
+        self.differentiable = tracer.differentiable
+        self._shares_errors = any(step.op is agreement.nothing_failed for step in self._steps)
         # A replay holds as long as these are as they were when the recording began.
         self._states = [
             (item, tracer.states[value]) for value, item in captured.items() if not value.constant
@@ -118,6 +120,8 @@ class Program:
         except BaseException as error:
             keep_replicated([known[position] for position, _ in self._writes])
             _name_line(error)
+            if self._shares_errors and agreement.is_local(error):
+                agreement.settle(device, cast(Exception, error))
             raise
         finally:
             if token:

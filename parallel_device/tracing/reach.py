@@ -28,10 +28,13 @@ from collectives import Communicator
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Args, Kwargs
+from parallel_device.distributed.array import DistributedArray
+from parallel_device.distributed.mesh import Mesh
 from parallel_device.spmd.generators import Generator
 from parallel_device.tracing import contents
 from parallel_device.tracing.contents import Snapshot
-from parallel_device.tracing.guards import tensor_key
+from parallel_device.tracing.distributed import require_unlinked
+from parallel_device.tracing.guards import distributed_key, tensor_key
 from parallel_device.tracing.names import Use, names_in, raise_use
 from parallel_device.tracing.slots import (
     ABSENT,
@@ -50,7 +53,7 @@ MOST_ARRAY_BYTES = 64 << 20  # of host arrays, which are compared at every call
 _STATELESS = {*sys.stdlib_module_names, "numpy", "ml_dtypes", "optree", "cupy", "scipy"}
 _STATELESS |= {"collectives", "parallel_device"}
 # They are watched only for their identity. Writing to the first two is an effect, like printing.
-_OPAQUE = (io.IOBase, logging.Logger, BaseParallelDevice, Communicator, Generator, np.ufunc)
+_OPAQUE = (io.IOBase, logging.Logger, BaseParallelDevice, Communicator, Generator, np.ufunc, Mesh)
 # Code that names one of these may read attributes that it doesn't name.
 _REFLECTION = frozenset(
     "getattr hasattr setattr vars dir __dict__ __getattribute__ asdict astuple attrgetter "
@@ -169,6 +172,12 @@ class Reach:
             first = self._first.setdefault(id(value), slot)
             slot.kind, slot.expected = (
                 (Kind.TENSOR, tensor_key(value)) if first is slot else (Kind.ALIAS, first)
+            )
+        elif kind is DistributedArray:
+            require_unlinked(value, slot.path)
+            first = self._first.setdefault(id(value), slot)
+            slot.kind, slot.expected = (
+                (Kind.TENSOR, distributed_key(value)) if first is slot else (Kind.ALIAS, first)
             )
         elif value is ABSENT or contents.is_immutable(value):
             slot.kind = Kind.IMMUTABLE

@@ -88,7 +88,7 @@ class Tracer(Layer):
         self.states: dict[Variable, object] = {}  # of those, when first used
         self.versions: dict[Variable, int] = {}
         self.obstacle = ""  # why the call can't be replayed
-        self.has_custom_gradient = False
+        self.differentiable = True  # a tape can follow the recorded ops, in place of the function
         self._values: dict[int, tuple[Variable, object]] = {}
         self.scope = Scope()
         self._streams = _global_streams()
@@ -147,6 +147,10 @@ class Tracer(Layer):
                 "parallel_device.numpy.random inside the device, and seed it outside"
             )
 
+    def differentiates(self, tensor: ParallelTensor) -> bool:
+        self.differentiable = False
+        return False
+
     def escape(self, tensor: ParallelTensor, how: str) -> None:
         if id(tensor) not in self._values or not self.value_of(tensor).constant or "device" in how:
             remedy = "Return the tensor and read it outside, or choose with np.where"
@@ -194,7 +198,7 @@ class Tracer(Layer):
             raise
         if op.stateful:
             self._streams = _global_streams()
-        self.has_custom_gradient |= op.user_backward
+        self.differentiable &= not op.user_backward
         targets = op.written(args, kwargs)
         if any(type(target) is not ParallelTensor for target in targets):
             self.give_up("writes into a host array", "Make that a tensor")

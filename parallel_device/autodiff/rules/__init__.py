@@ -2,6 +2,7 @@
 
 from parallel_device.autodiff.rules import (  # noqa: F401
     collective,
+    distributed,
     elementwise,
     joins,
     linear_algebra,

@@ -17,7 +17,6 @@ from parallel_device.autodiff.primitives import (
     Value,
     accumulator,
     full,
-    kept_if,
     per_device,
     shapes_of,
 )
@@ -28,6 +27,7 @@ from parallel_device.core.arguments import tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.dispatch import apply
 from parallel_device.core.op import Op, primitive
+from parallel_device.core.primitives import kept_if
 from parallel_device.core.pytree import BARE
 from parallel_device.core.state import PerDevice
 from parallel_device.core.tensor import ParallelTensor

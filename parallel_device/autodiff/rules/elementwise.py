@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device.autodiff.primitives import Value, stopped
+from parallel_device.autodiff.primitives import Value
 from parallel_device.autodiff.rules.table import (
     CONSTANT,
     RULES,
@@ -19,6 +19,7 @@ from parallel_device.autodiff.rules.table import (
     unsupported,
 )
 from parallel_device.core.dispatch import apply
+from parallel_device.core.primitives import stopped
 
 LN2, LN10 = math.log(2), math.log(10)
 

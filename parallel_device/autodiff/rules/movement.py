@@ -20,14 +20,13 @@ from parallel_device.autodiff.primitives import (
 from parallel_device.autodiff.rules.table import (
     CONSTANT,
     Pullbacks,
-    keys_of,
     rule,
     same,
     unsupported,
 )
-from parallel_device.core.numpy_ops import GETITEM
+from parallel_device.core.numpy_ops import GETITEM, keys_of
 from parallel_device.core.op import Op
-from parallel_device.core.primitives import alias, copied_in, marked
+from parallel_device.core.primitives import alias, copied_in, kept_if, marked
 from parallel_device.core.types import PyTree
 from parallel_device.spmd import sharding
 
@@ -56,9 +55,9 @@ def _sum_to(out: Value, g: Value, shape: object) -> Pullbacks:
     return [(spread_to, shapes_of(g))]
 
 
-@rule(primitives.kept_if, linear=True)
+@rule(kept_if, linear=True)
 def _kept_if(out: Value, g: Value, keep: object, shape: object) -> Pullbacks:
-    return [(_applying(primitives.kept_if), keep, shapes_of(g))]
+    return [(_applying(kept_if), keep, shapes_of(g))]
 
 
 @rule("full_like", "full")

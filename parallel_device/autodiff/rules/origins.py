@@ -16,12 +16,11 @@ from parallel_device.autodiff.rules.table import (
     RULES,
     Pullbacks,
     Rule,
-    keys_of,
     rule,
     same,
     unsupported,
 )
-from parallel_device.core.numpy_ops import SET_FLAT, SETITEM
+from parallel_device.core.numpy_ops import SET_FLAT, SETITEM, keys_of
 from parallel_device.core.op import primitive
 from parallel_device.core.types import Args, Kwargs
 

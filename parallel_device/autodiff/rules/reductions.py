@@ -17,7 +17,6 @@ from parallel_device.autodiff.primitives import (
     count_along,
     per_device,
     shapes_of,
-    stopped,
 )
 from parallel_device.autodiff.rules.movement import spread_to
 from parallel_device.autodiff.rules.table import (
@@ -31,6 +30,7 @@ from parallel_device.autodiff.rules.table import (
 )
 from parallel_device.core.dispatch import apply
 from parallel_device.core.op import primitive
+from parallel_device.core.primitives import stopped
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Axis, PyTree
 

@@ -23,9 +23,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from parallel_device.autodiff.primitives import Value, is_half
+from collectives.backend import dtypes
+from parallel_device.autodiff.primitives import Value
 from parallel_device.core.arguments import substitute
-from parallel_device.core.op import Op
+from parallel_device.core.numpy_ops import keys_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pullback = tuple[Any, ...]
@@ -49,21 +50,6 @@ class Rule(NamedTuple):
 
 RULES: dict[Hashable, Rule] = {}
 COMPOSITES: dict[Hashable, Callable[..., Any]] = {}
-
-
-def keys_of(names: tuple[Hashable, ...]) -> list[Any]:
-    """Table keys. A name stands for NumPy's function and for the method; '.name' for the latter."""
-    keys = []
-    for name in names:
-        if not isinstance(name, str):
-            keys.append(name.rule_key if isinstance(name, Op) else name)
-            continue
-        home, _, last = name.rpartition(".")
-        if name[0] != "." and (function := getattr(getattr(np, home) if home else np, last, None)):
-            keys.append(function)
-        if not home and callable(method := getattr(np.ndarray, last, None)):
-            keys.append(method)
-    return keys
 
 
 # Their first argument is a sequence of arrays, and not a list that stands for one.
@@ -92,21 +78,21 @@ def widened(function: Callable[..., Value]) -> Callable[..., Value]:
     """For a composite that sums: with half-precision arguments it works in float32."""
 
     def wrapper(*args: object, **kwargs: object) -> Value:
-        dtypes: list[np.dtype] = []
+        given: list[np.dtype] = []
 
         def widen(x: Any) -> object:
             if getattr(x, "dtype", None) is None or isinstance(x, type):
                 return x
-            dtypes.append(x.dtype)
-            return x.astype(np.float32) if is_half(x.dtype) else x
+            given.append(x.dtype)
+            return x.astype(np.float32) if dtypes.is_half(x.dtype) else x
 
         wide_args, wide_kwargs = substitute((args, kwargs), widen)
         try:
             result = function(*wide_args, **wide_kwargs)
         except TypeError as error:
             raise misuse(function.__name__.strip("_"), error) from None
-        floats = [dtype for dtype in set(dtypes) if dtype.kind not in "biu"]
-        if result is NotImplemented or len(floats) != 1 or not is_half(floats[0]):
+        floats = [dtype for dtype in set(given) if dtype.kind not in "biu"]
+        if result is NotImplemented or len(floats) != 1 or not dtypes.is_half(floats[0]):
             return result
         asked = inspect.signature(function).bind(*args, **kwargs).arguments.get("dtype")
         return result.astype(floats[0] if asked is None else asked)

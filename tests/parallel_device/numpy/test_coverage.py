@@ -1,8 +1,10 @@
-"""Every function and ufunc that NumPy lets us override agrees with NumPy on each component."""
+"""Every function and ufunc that NumPy lets us override agrees with NumPy: on each component of
+a tensor, and on the whole of a distributed array."""
 
 import copy
 import importlib
 import io
+import itertools
 import warnings
 
 import numpy as np
@@ -11,6 +13,8 @@ from numpy.testing import overrides
 
 import parallel_device as par
 from parallel_device.core.numpy_ops import function_op
+from parallel_device.distributed import fallback, table
+from tests.parallel_device.distributed.layouts import LAYOUTS, assert_matches
 from tests.support import ROOT, values
 
 for _module in (
@@ -146,19 +150,19 @@ def exercise(device, function):
     """Whether some call of this function could be made. If so, it agreed."""
     name = function.__name__
     seeds = (0, 0) if name in REPLICATED else (0, 1)
-    for code in [SPECIAL.get(name, "1 / 0"), *GENERAL.strip().replace("\n", "|").split("|")]:
+    for code in calls_of(name):
         spaces = [
             {**operands(seed), "f": function, "np": np, "file": io.BytesIO()} for seed in seeds
         ]
         before = copy.deepcopy([{key: space[key] for key in operands(0)} for space in spaces])
         try:
-            expected = [eval(code.strip(), space) for space in spaces]
+            expected = [eval(code, space) for space in spaces]
         except Exception:
             continue
         tensors = device.replicate(before[0]) if name in REPLICATED else device.pack(before)
         file = io.BytesIO()
         try:
-            result = eval(code.strip(), {**tensors, "f": function, "np": np, "file": file})
+            result = eval(code, {**tensors, "f": function, "np": np, "file": file})
         except Exception as error:
             raise Refused(repr(error)[:200]) from error
         for index, space in enumerate(spaces):
@@ -170,11 +174,22 @@ def exercise(device, function):
     return False
 
 
-@pytest.mark.slow
-def test_all_of_numpy():
-    functions = (
+def overridable():
+    return (
         overrides.get_overridable_numpy_array_functions() | overrides.get_overridable_numpy_ufuncs()
     )
+
+
+def calls_of(name):
+    return [
+        code.strip()
+        for code in [SPECIAL.get(name, "1 / 0"), *GENERAL.strip().replace("\n", "|").split("|")]
+    ]
+
+
+@pytest.mark.slow
+def test_all_of_numpy():
+    functions = overridable()
     device, left = par.ParallelDevice(2), {}
     for function in functions:
         with warnings.catch_warnings():
@@ -200,9 +215,91 @@ def test_a_wrong_answer_fails_the_walk(monkeypatch):
         test_all_of_numpy()
 
 
+def exercise_distributed(device, function, most_calls):
+    """Makes the first calls that NumPy takes. Returns whether the first had a numeric array, and
+    whether it stayed distributed; None if there was none."""
+    outcomes = []
+    for number, code in enumerate(calls_of(function.__name__)):
+        theirs, file = {**operands(0), "file": io.BytesIO()}, io.BytesIO()
+        try:
+            expected = eval(code, {**theirs, "f": function, "np": np})
+        except Exception:
+            continue
+        names = sorted(operands(0).keys() & set(compile(code, "", "eval").co_names))
+        layouts = [
+            ["first axis", "last axis", "mesh", "uneven"][
+                (number * len(outcomes) + i * len(outcomes)) % 4
+            ]
+            for i in range(len(names))
+        ]
+        ours = {
+            name: LAYOUTS[kind](device, operands(0)[name]) for name, kind in zip(names, layouts)
+        }
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                result = eval(code, {**ours, "f": function, "np": np, "file": file})
+            except Exception as error:
+                raise Refused(f"{code}: {error!r:.200}") from error
+        try:
+            if function.__name__ in ("partition", "argpartition"):  # only their order is fixed
+                result, expected = np.sort(result), np.sort(expected)
+            if not function.__name__.startswith("empty") and not isinstance(expected, str):
+                assert_matches(result, expected)
+            assert_matches(list(ours.values()), [theirs[name] for name in names])
+            assert len(file.getvalue()) == len(theirs["file"].getvalue())
+        except AssertionError as error:
+            error.add_note(f"That is a wrong answer of {function.__name__}: {code}, as {layouts}.")
+            raise
+        numeric = any(theirs[name].dtype.kind in "biuf" for name in names) and not set(names) & set(
+            "stdr"
+        )
+        outcomes.append((numeric, not any(w.category is par.GatherWarning for w in caught)))
+        if len(outcomes) == most_calls:
+            break
+    return outcomes[0] if outcomes else None
+
+
+def walk_distributed(most_calls):
+    device, left, outcomes = par.ParallelDevice(4), {}, {}
+    for function in overridable():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                outcomes[function] = exercise_distributed(device, function, most_calls)
+            except Refused as refusal:
+                left[function.__name__] = str(refusal)
+    numeric = {
+        function: outcome[1] for function, outcome in outcomes.items() if outcome and outcome[0]
+    }
+    return left, numeric
+
+
+@pytest.mark.slow
+def test_all_of_numpy_on_distributed_arrays(monkeypatch):
+    monkeypatch.setattr(fallback, "WARN_FROM", 1)
+    monkeypatch.setattr(fallback, "user_line", itertools.count().__next__)  # warn at every call
+    left, numeric = walk_distributed(most_calls=4)
+    gathering = sorted({function.__name__ for function, stays in numeric.items() if not stays})
+    print(f"{sum(numeric.values())} of {len(numeric)} stay distributed; not {gathering}")
+    documented = (ROOT / "docs/numpy.md").read_text()
+    assert not {name: why for name, why in left.items() if f"`{name}`" not in documented}
+    assert sum(numeric.values()) >= 0.6 * len(numeric)
+
+
+@pytest.mark.slow
+def test_a_wrong_rule_fails_the_walk(monkeypatch):
+    monkeypatch.setitem(table.RULES, np.roll, [lambda call, a, *_: a.copy()])
+    with pytest.raises(AssertionError, match="wrong answer of roll"):
+        exercise_distributed(par.ParallelDevice(2), np.roll, 1)
+
+
 def test_every_method_and_attribute_exists():
     assert not [
-        name for name in dir(np.ndarray) if name[0] != "_" and not hasattr(par.ParallelTensor, name)
+        (kind, name)
+        for kind in (par.ParallelTensor, par.DistributedArray)
+        for name in dir(np.ndarray)
+        if name[0] != "_" and not hasattr(kind, name)
     ]
 
 

@@ -1,0 +1,43 @@
+"""Derivatives of the ops to which distributed arrays are lowered."""
+
+from parallel_device.autodiff.primitives import Value, shapes_of
+from parallel_device.autodiff.rules.movement import scatter_back
+from parallel_device.autodiff.rules.table import CONSTANT, Pullbacks, rule, same
+from parallel_device.core.dispatch import apply
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.distributed.exchange import exchange, exchange_back
+from parallel_device.distributed.layout import Layout
+from parallel_device.distributed.primitives import locked, own_box, with_value
+
+
+def _send_back(g: ParallelTensor, layout: Layout, region: Layout) -> ParallelTensor:
+    return apply(exchange_back, (g, layout, region))
+
+
+def _fetch_again(g: ParallelTensor, layout: Layout, region: Layout) -> ParallelTensor:
+    return apply(exchange, (g, layout, region, False, True))
+
+
+@rule(exchange, linear=True)
+def _exchange(out: Value, x: Value, layout: Layout, region: Layout, *_: bool) -> Pullbacks:
+    return [(_send_back, layout, region)]
+
+
+@rule(exchange_back, linear=True)
+def _exchange_back(out: Value, g: Value, layout: Layout, region: Layout) -> Pullbacks:
+    return [(_fetch_again, layout, region)]
+
+
+@rule(own_box, linear=True)
+def _own_box(out: Value, x: Value, index: object, local_devices: object) -> Pullbacks:
+    return [(scatter_back, index, shapes_of(x))]
+
+
+@rule(locked, linear=True)
+def _locked(out: Value, x: Value) -> Pullbacks:
+    return [(same,)]
+
+
+@rule(with_value)
+def _with_value(out: Value, surrogate: Value, value: Value) -> Pullbacks:
+    return [(same,), CONSTANT]

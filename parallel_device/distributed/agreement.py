@@ -1,0 +1,109 @@
+"""Makes an error that only some devices can see into one that every process raises.
+
+Arguments are checked on the whole array's shape, which all processes know. What is left depends on
+values: an index out of range, a singular matrix, or a floating-point error that is set to raise.
+"""
+
+import contextvars
+import operator
+import sys
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from collectives import CollectiveError
+from collectives.backend import name_ranks
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.dispatch import apply
+from parallel_device.core.op import primitive
+from parallel_device.core.pytree import BARE
+from parallel_device.core.types import Row
+from parallel_device.spmd.bucketing import all_reduce_rows
+
+SHARED = "Every process raises this; it arose on"
+
+
+def _errstate_variable() -> contextvars.ContextVar[object]:
+    """Where NumPy keeps `errstate`. Reading it is twenty times as fast as np.geterr."""
+    context = contextvars.Context()
+    context.run(np.seterr, all="ignore")
+    (variable,) = context
+    return variable
+
+
+_ERRSTATE = _errstate_variable()
+_last: tuple[object, object, bool] = (None, None, False)
+
+
+def is_strict() -> bool:
+    """Whether a division by zero, or the like, could raise."""
+    global _last
+    state, filters, strict = _last
+    if _ERRSTATE.get(None) is not state or warnings.filters != filters:
+        strict = not {"raise", "call", "log"}.isdisjoint(np.geterr().values()) or any(
+            action == "error"
+            and (issubclass(RuntimeWarning, category) or issubclass(category, RuntimeWarning))
+            for action, _, category, *_ in warnings.filters
+        )
+        _last = (_ERRSTATE.get(None), list(warnings.filters), strict)
+    return strict
+
+
+def _rebuilt(module: str, name: str, text: str) -> Exception:
+    try:
+        kind = operator.attrgetter(name)(sys.modules[module])
+    except (KeyError, AttributeError):  # a class that only the other process has
+        return RuntimeError(f"{name}: {text}")
+    base = next(
+        each for each in kind.__mro__ if "__str__" not in vars(each) or each is BaseException
+    )
+    return base.__new__(base, text)
+
+
+def settle(device: BaseParallelDevice, error: Exception | None) -> None:
+    """Collective. If any process has an error, all raise the first one's."""
+    flag = int(error is not None)
+    row = ([flag if device.gpus else np.int64(flag)], "max", None, BARE.paths, "whether it failed")
+    if not all_reduce_rows(device, [row] * device.count)[0][0]:
+        return
+    own = error and [type(error).__module__, type(error).__qualname__, str(error)]
+    reports = device.comm.all_gather_json("an error", [own] * device.count)
+    failed = [rank for rank, report in enumerate(reports) if report]
+    if error is None or own != reports[failed[0]]:
+        error = _rebuilt(*reports[failed[0]])
+    error.add_note(f"{SHARED} {name_ranks(failed)}.")
+    raise error
+
+
+def is_local(error: BaseException) -> bool:
+    """Whether the other processes may not know of it."""
+    shared = any(note.startswith(SHARED) for note in getattr(error, "__notes__", ()))
+    return isinstance(error, Exception) and not (shared or isinstance(error, CollectiveError))
+
+
+@primitive(collective=True)
+def nothing_failed(device: BaseParallelDevice, rows: Sequence[Row]) -> list[None]:
+    settle(device, None)
+    return [None] * len(rows)
+
+
+class agreed:
+    """Around ops that don't communicate: if they raise in one process, they raise in all.
+
+    That costs a small all-reduce, so it is done only if they `may_fail` on some values, or if
+    floating-point errors would raise.
+    """
+
+    def __init__(self, device: BaseParallelDevice, may_fail: bool = False) -> None:
+        self._device = device
+        self._needed = device.size > device.count and (may_fail or is_strict())
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._needed and error is None:
+            apply(nothing_failed, (), device=self._device)
+        elif self._needed and isinstance(error, Exception) and is_local(error):
+            settle(self._device, error)

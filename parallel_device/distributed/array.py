@@ -1,0 +1,304 @@
+"""DistributedArray. Its operators and methods are the tensor's ops, which `dispatch` lowers."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from collectives.backend import Shape, on_gpu, to_host
+from parallel_device.core.context import LAYERS, LOCAL_VIEW
+from parallel_device.core.dispatch import apply
+from parallel_device.core.distributed_base import Distributed
+from parallel_device.core.host_transfer import escape, run_deferred_checks
+from parallel_device.core.numpy_ops import function_op
+from parallel_device.core.op import Op
+from parallel_device.core.tensor import ParallelTensor, storage_of
+from parallel_device.core.types import Args, Kwargs, Part
+from parallel_device.distributed import display, strides
+from parallel_device.distributed.boxes import Slices, as_slices, emptied, whole_box
+from parallel_device.distributed.exchange import fetch
+from parallel_device.distributed.flags import Flags
+from parallel_device.distributed.layout import Layout, everywhere, layout_of, permuted
+from parallel_device.distributed.mirrors import Memory, bring_up_to_date
+from parallel_device.distributed.primitives import read_only, view_of
+from parallel_device.distributed.strides import USUAL, Access, Order, Strides
+
+# Stands for an operator whose result may go over one operand: (the op, its position, left, right).
+REUSING = Op("reusing", lambda op, position, left, right: op.function(left, right))
+
+
+def _on_host_copy(name: str) -> Callable[..., Any]:
+    def method(self: DistributedArray, *args: object, **kwargs: object) -> object:
+        return getattr(self._on_host(f".{name}()"), name)(*args, **kwargs)
+
+    method.__name__, method.__doc__ = name, getattr(np.ndarray, name).__doc__
+    return method
+
+
+class DistributedArray(Distributed):
+    """One array whose elements are spread over the devices. Every op on it gives NumPy's result
+    on the whole array, and every process must make the same ops in the same order.
+
+    Make one with `device.distribute`, `device.assemble` or a mesh; or, on a device with
+    `distribute=True`, with `parallel_device.numpy`.
+    """
+
+    __slots__ = ()
+    __module__ = "parallel_device"
+
+    _layout: Layout
+    _access: Access
+    _memory: Memory | None  # made at its first view
+    _is_scalar = False
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError("Make distributed arrays with device.distribute or device.assemble.")
+
+    # ---- What it is ----
+
+    @property
+    def shape(self) -> Shape:
+        return self._layout.shape
+
+    @shape.setter
+    def shape(self, shape: Shape) -> None:
+        view = self.reshape(shape)
+        if not np.may_share_memory(self, view) and self.size:
+            raise AttributeError("Incompatible shape for in-place modification. Use `.reshape()`.")
+        self._take_over(view)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        return self._layout.size
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._local._parts[0].dtype
+
+    @property
+    def strides(self) -> Strides:
+        """Those that NumPy's array would have."""
+        return self._access.strides or strides.contiguous_strides(self.shape, self.itemsize)
+
+    @property
+    def flags(self) -> Flags:
+        return Flags(self)
+
+    def setflags(self, write: bool | None = None, align: None = None, uic: None = None) -> None:
+        if write is not None:
+            self.flags.writeable = write
+
+    @property
+    def base(self) -> DistributedArray | None:
+        owner: Any = self._memory and self._memory.owner()
+        return None if owner is self else owner
+
+    @property
+    def slices(self) -> list[Slices]:
+        """For each device of the job, the index of the piece that it holds."""
+        return [as_slices(box) for box in self._layout.boxes]
+
+    @property
+    def local(self) -> ParallelTensor:
+        """This process's pieces, as a varying tensor. Writes to it reach the array; where pieces
+        are copies of each other, it is read-only."""
+        memory = memory_of(self)
+        bring_up_to_date(memory)
+        memory.exposed = True
+        if memory.side:
+            memory.side.exposed = True
+        if self._layout.has_copies or not self._access.writeable:
+            return read_only(self._local)
+        return view_of(self._local, ...)
+
+    @local.setter
+    def local(self, value: object) -> None:
+        self.local[...] = value
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    # ---- For the code around it ----
+
+    def _take_over(self, other: DistributedArray) -> None:
+        self._local, self._layout = other._local, other._layout
+        self._access, self._memory = other._access, other._memory
+
+    def _first_part(self) -> Part:
+        return self._local._parts[0]
+
+    def _reuse(self, op: Op, args: Args, position: int) -> DistributedArray:
+        return self._device.apply(REUSING, (op, position, *args))
+
+    @property
+    def _order(self) -> Order:
+        """That of its axes in memory, or () for C's."""
+        return () if self._access.row_major else strides.memory_order(self.shape, self.strides)
+
+    def _fetched_whole(self, only_first: bool) -> ParallelTensor:
+        """With its axes in memory in NumPy's order."""
+        if LOCAL_VIEW.get() is None:
+            bring_up_to_date(self._memory)
+        order = strides.full_order(self.ndim, self._order)
+        local, layout = self._local, permuted(self._layout, order)
+        if self._order:
+            local = apply(function_op(np.transpose), (local, order))
+        region = everywhere(layout.shape, self._device.size)
+        if only_first and self._device.size > self._device.comm.process_count:
+            firsts, box = self._device.comm.first_ranks, whole_box(layout.shape)
+            boxes = (box if rank in firsts else emptied(box) for rank in range(self._device.size))
+            region = layout_of(layout.shape, boxes)
+        whole = fetch(local, layout, region, copy=True, replicated=not only_first)
+        if self._order:
+            whole = apply(function_op(np.transpose), (whole, tuple(np.argsort(order).tolist())))
+        return whole
+
+    def _gathered(self) -> ParallelTensor:
+        return self._fetched_whole(only_first=False)
+
+    def _on_host(self, how: str, differentiable: bool = True) -> np.ndarray:
+        whole = self._fetched_whole(only_first=LOCAL_VIEW.get() is None)
+        if differentiable:
+            escape(whole, how)
+        run_deferred_checks()
+        value = to_host(whole._parts[0])
+        for layer in LAYERS.get():
+            layer.read(whole, how, value)
+        return value
+
+    # ---- Leaving the device. These gather the whole array, in every process. ----
+
+    tolist, tobytes = _on_host_copy("tolist"), _on_host_copy("tobytes")
+    dumps = _on_host_copy("dumps")
+
+    def item(self, *index: Any) -> object:
+        if not index and self.size != 1:
+            raise ValueError("can only convert an array of size 1 to a Python scalar")
+        where = index[0] if len(index) == 1 else index or 0
+        return (self[where] if isinstance(where, tuple) else self.flat[where]).item()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("A DistributedArray leaves its devices only as a copy. See .local.")
+        if sys._getframe(1).f_code.co_name == "as_strided" and not self.flags.forc:
+            raise TypeError(
+                "NumPy's as_strided would get a contiguous copy, which the strides of this view "
+                "don't fit. Use that of parallel_device.numpy, or copy the array first."
+            )
+        array = np.asarray(self._on_host("Conversion to a NumPy array (numpy.asarray)"), dtype)
+        array.flags.writeable = bool(copy)  # else a library's write would be lost
+        return array
+
+    def _number(self, convert: Callable[[Any], Any], differentiable: bool = True) -> Any:
+        if self.size != 1:
+            return convert(stand_in(self))  # NumPy's error
+        return convert(self._on_host(f"{convert.__name__}()", differentiable))
+
+    def __float__(self) -> float:
+        return self._number(float)
+
+    def __complex__(self) -> complex:
+        return self._number(complex)
+
+    def __int__(self) -> int:
+        return self._number(int, differentiable=False)
+
+    def __bool__(self) -> bool:
+        return self._number(bool, differentiable=False)
+
+    def __index__(self) -> int:
+        return self._number(operator.index, differentiable=False)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __reduce__(self) -> str | Args:
+        """It pickles as its value."""
+        return self._on_host("Pickling").__reduce__()
+
+    def __dlpack__(self, **options: Any) -> object:
+        return np.array(self).__dlpack__(**options)
+
+    def __array_function__(
+        self, function: Callable[..., object], types: object, args: Args, kwargs: Kwargs
+    ) -> Any:
+        op = function_op(function)
+        kwargs = {**kwargs, "like": self} if op.creates or op.converts else kwargs
+        return self._device.apply(op, tuple(args), kwargs, self._device)
+
+    # ---- Showing ----
+
+    __repr__, __str__, __format__ = display.as_repr, display.as_str, display.as_format
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, index: object) -> Any: ...
+        def __setitem__(self, index: object, value: object) -> None: ...
+
+
+# The rest is spelled as a tensor spells it: each gives an op to `self._device.apply`.
+_NOT_SHARED = {
+    "__class__",
+    "__round__",
+    "replicated",
+    "is_integer",
+    "as_integer_ratio",
+}
+for _name, _member in vars(ParallelTensor).items():
+    _public = _name.startswith("__") or not _name.startswith("_")
+    if _public and _name not in _NOT_SHARED and _name not in vars(DistributedArray):
+        setattr(DistributedArray, _name, _member)
+
+_allocate = object.__new__
+
+
+def new_array(
+    local: ParallelTensor, layout: Layout, access: Access = USUAL, memory: Memory | None = None
+) -> DistributedArray:
+    """No other distributed array may have the same `local`."""
+    array = _allocate(DistributedArray)
+    array._device, array._local, array._layout = local._device, local, layout
+    array._access, array._memory = access, memory
+    return array
+
+
+def detached(x: DistributedArray) -> DistributedArray:
+    """The same elements, under a name that mirrors don't know of."""
+    return new_array(x._local, x._layout, x._access._replace(writeable=True))
+
+
+def memory_of(x: DistributedArray) -> Memory:
+    if x._memory is None:
+        storage = storage_of(x._local)
+        x._memory = (storage.memory and storage.memory()) or Memory(x, storage)
+        storage.memory = weakref.ref(x._memory)
+    return x._memory
+
+
+def is_linked(x: DistributedArray) -> bool:
+    return x._memory is not None and x._memory.side is not None
+
+
+def stand_in(x: object) -> Any:
+    """For a tensor or a distributed array, zeros of its shape and dtype that take no memory.
+    NumPy checks its arguments on those as it would on the real ones."""
+    if type(x) is ParallelTensor and x._is_scalar:
+        return to_host(x._parts[0])[()] if on_gpu(x._parts[0]) else x._parts[0]
+    if type(x) is DistributedArray or type(x) is ParallelTensor:
+        return np.ndarray(x.shape, x.dtype, np.zeros((), x.dtype), 0, (0,) * x.ndim)
+    return x

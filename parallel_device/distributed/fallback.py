@@ -1,0 +1,129 @@
+"""The gather fallback, which makes every op right: gather, call NumPy, and write back."""
+
+import sys
+import weakref
+from functools import partial
+from typing import Any
+
+from collectives.backend import on_gpu, user_line, warn
+from parallel_device.core.arguments import arrays_in, substitute
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.context import LAYERS
+from parallel_device.core.dispatch import apply, has_callback
+from parallel_device.core.distributed_base import mixing_error
+from parallel_device.core.tensor import ParallelTensor, storage_of
+from parallel_device.core.types import PyTree
+from parallel_device.distributed import strides
+from parallel_device.distributed.array import DistributedArray, detached, memory_of, new_array
+from parallel_device.distributed.layout import everywhere
+from parallel_device.distributed.mirrors import Link
+from parallel_device.distributed.primitives import view_of
+from parallel_device.distributed.redistribute import Operand, assign, can_travel, laid_out
+from parallel_device.distributed.table import Call
+
+WARN_FROM = 1 << 20  # bytes
+
+_warned_lines: weakref.WeakKeyDictionary[BaseParallelDevice, set[str]] = weakref.WeakKeyDictionary()
+
+
+class GatherWarning(RuntimeWarning):
+    """An op has gathered a large distributed array, and so every device holds all of it."""
+
+    __module__ = "parallel_device"
+
+
+def warn_of_gather(call: Call, arrays: list[DistributedArray]) -> None:
+    if (size := sum(x.nbytes for x in arrays)) >= WARN_FROM:
+        if (line := user_line()) not in (lines := _warned_lines.setdefault(call.device, set())):
+            warn(
+                f"{call.op.bare_name} can't run on pieces with these arguments, so it gathers "
+                f"{size} bytes ({size / (1 << 20):.1f} MiB) onto every device. The result is "
+                "right; the manual's page on distributed arrays lists what stays distributed.",
+                GatherWarning,
+            )
+            lines.add(line)
+
+
+def whole(call: Call, x: Operand) -> Operand:
+    """An argument of which every device needs all, in a rule."""
+    if type(x) is not DistributedArray:
+        return x
+    warn_of_gather(call, [x])
+    return x._gathered()
+
+
+def on_every_device(tensor: ParallelTensor, writeable: bool = True) -> DistributedArray:
+    """A replicated tensor's memory, as a distributed array with a copy on each device."""
+    part = tensor._parts[0]
+    writeable = writeable and (on_gpu(part) or part.flags.writeable)
+    access = strides.access_of(part.shape, part.strides, part.itemsize, writeable)
+    return new_array(view_of(tensor, ...), everywhere(part.shape, tensor._device.size), access)
+
+
+def mirror(source: DistributedArray, copy: DistributedArray) -> None:
+    """From now on, keep `copy`, which has the same shape, equal to `source`."""
+    near, far = detached(source), detached(copy)
+    write_back = partial(assign, near, far) if source._access.writeable else None
+    Link(memory_of(source), memory_of(copy), partial(assign, far, near), write_back)
+
+
+class Gathered:
+    """The replicated tensors that stand for one call's distributed arrays."""
+
+    def __init__(self, arrays: list[DistributedArray]) -> None:
+        self._pairs = {id(x): (x, x._gathered()) for x in {id(x): x for x in arrays}.values()}
+        self._mirrors: dict[int, DistributedArray] = {}
+
+    def of(self, value: object) -> object:
+        return self._pairs[id(value)][1] if id(value) in self._pairs else value
+
+    def result(self, value: Any) -> object:
+        """What the user gets for a tensor that the op gave."""
+        if type(value) is not ParallelTensor or value._is_scalar or not value.replicated:
+            return value
+        for key, (x, tensor) in self._pairs.items():
+            if value is tensor:
+                return x
+            if value._storage is storage_of(tensor):
+                if key not in self._mirrors:
+                    self._mirrors[key] = on_every_device(tensor)
+                    mirror(x, self._mirrors[key])
+                view = on_every_device(value, x._access.writeable)
+                view._memory = self._mirrors[key]._memory
+                return view
+        return laid_out(value._device, value) if value.ndim and can_travel(value.dtype) else value
+
+
+def _write_back(x: DistributedArray, tensor: ParallelTensor) -> None:
+    if tensor.replicated and tensor.shape == x.shape:
+        assign(x, tensor)
+    elif tensor.replicated:  # `resize`
+        x._take_over(laid_out(x._device, tensor))
+    elif LAYERS.get() or (x._memory and (x._memory.side or sys.getrefcount(x._memory) > 2)):
+        raise mixing_error("A varying value was written into an array that has views, or is traced")
+    else:
+        x._become(tensor)
+
+
+def fall_back(call: Call, warns: bool = True) -> PyTree:
+    op, args, kwargs = call.op, call.args, call.kwargs
+    operands = arrays_in((args, kwargs), [])
+    arrays = [x for x in operands if type(x) is DistributedArray]
+    targets = op.written(args, kwargs)
+    if warns:
+        warn_of_gather(call, arrays)
+    gathered = Gathered(arrays)
+    result = apply(op, *substitute((args, kwargs), gathered.of), call.device)
+    if has_callback(op, args, kwargs) and not op.calls_back:  # it may write what it is given
+        targets = [*targets, *(x for x in arrays if x._access.writeable)]
+
+    def restore(value: object) -> object:
+        theirs = any(getattr(value, "_storage", 0) is storage_of(x) for x in tensors)
+        return value if theirs else gathered.result(value)
+
+    tensors = [x for x in operands if type(x) is ParallelTensor]
+    result = substitute(result, restore)
+    for target in targets:
+        if type(target) is DistributedArray:
+            _write_back(target, gathered.of(target))  # type: ignore[arg-type]
+    return result

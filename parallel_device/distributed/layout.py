@@ -1,0 +1,126 @@
+"""A layout says which box of an array each device holds."""
+
+import hashlib
+import itertools
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+
+from collectives.backend import Shape, split_bounds
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.state import PerDevice
+from parallel_device.distributed.boxes import Box, lengths, volume, whole_box, with_interval
+
+ROWS_EACH = 8  # a new array is split along its first axis that gives each device this many
+
+
+class Layout:
+    """A box for each device of the job. Equal layouts are one object, so that plans can be cached
+    by identity; get one from `layout_of`.
+
+    The boxes of an array's layout are the cells of a grid that covers it. Devices with equal boxes
+    hold copies, and one with an empty box is idle. A *region* is a layout whose boxes may be any:
+    it says what each device wants to have.
+
+    `split` has the axes that count as split. It decides whether a reduction gives a replicated
+    tensor, and so it doesn't depend on how many devices there are; `cut` does.
+    """
+
+    def __init__(self, shape: Shape, boxes: tuple[Box, ...], split: frozenset[int]) -> None:
+        self.shape, self.boxes, self.split = shape, boxes, split
+        self.size = math.prod(shape)
+
+    def __repr__(self) -> str:
+        return f"<layout of {self.shape}>"
+
+    @cached_property
+    def holders(self) -> dict[Box, list[int]]:
+        """The devices that hold each cell."""
+        found: dict[Box, list[int]] = {}
+        for rank, box in enumerate(self.boxes):
+            if volume(box):
+                found.setdefault(box, []).append(rank)
+        return found
+
+    @cached_property
+    def cut(self) -> frozenset[int]:
+        """The axes of which some device holds only a part."""
+        whole = whole_box(self.shape)
+        return frozenset(a for box in self.holders for a, i in enumerate(box) if i != whole[a])
+
+    @cached_property
+    def has_copies(self) -> bool:
+        return any(len(ranks) > 1 for ranks in self.holders.values())
+
+    @cached_property
+    def has_idle(self) -> bool:
+        return not all(map(volume, self.boxes))
+
+    @cached_property
+    def digest(self) -> str:
+        """The same in every process."""
+        return hashlib.blake2b(repr(self.boxes).encode(), digest_size=6).hexdigest()
+
+    def local_boxes(self, device: BaseParallelDevice) -> tuple[Box, ...]:
+        return self.boxes[device.local_ids.start : device.local_ids.stop]
+
+    def local_shapes(self, device: BaseParallelDevice) -> PerDevice[Shape]:
+        return PerDevice([lengths(box) for box in self.local_boxes(device)], varying=True)
+
+    def owners(self, device: BaseParallelDevice) -> PerDevice[bool]:
+        """Whether each local device has the one copy of its cell that counts."""
+        own = zip(device.local_ids, self.local_boxes(device))
+        return PerDevice([self.holders.get(box, [-1])[0] == rank for rank, box in own], True)
+
+    def copy_groups(self) -> tuple[tuple[int, ...], ...]:
+        """The devices, as `groups=` that each hold one cell."""
+        idle = [(rank,) for rank, box in enumerate(self.boxes) if not volume(box)]
+        return (*map(tuple, self.holders.values()), *idle)
+
+
+_known: weakref.WeakValueDictionary[object, Layout] = weakref.WeakValueDictionary()
+
+
+def layout_of(shape: Shape, boxes: Iterable[Box], split: Iterable[int] = ()) -> Layout:
+    key = (shape, tuple(boxes), frozenset(split))
+    return _known.get(key) or _known.setdefault(key, Layout(*key))
+
+
+@lru_cache(1024)
+def balanced(shape: Shape, axis: int, count: int) -> Layout:
+    """np.array_split's pieces."""
+    bounds = (split_bounds(shape[axis], count, rank) for rank in range(count))
+    return layout_of(shape, (with_interval(whole_box(shape), axis, *b) for b in bounds), [axis])
+
+
+def default_axis(shape: Shape, count: int) -> int:
+    long_enough = (axis for axis, length in enumerate(shape) if length >= ROWS_EACH * count)
+    return next(long_enough, shape.index(max(shape)))
+
+
+def default_layout(shape: Shape, count: int) -> Layout:
+    return balanced(shape, default_axis(shape, count), count)
+
+
+def joined(shape: Shape, axis: int, sizes: Sequence[int]) -> Layout:
+    """Pieces of these lengths along `axis`, one after the other."""
+    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    shape = (*shape[:axis], sum(sizes), *shape[axis + 1 :])
+    return layout_of(shape, (with_interval(whole_box(shape), axis, *b) for b in bounds), [axis])
+
+
+@lru_cache(1024)
+def everywhere(shape: Shape, count: int, box: Box | None = None) -> Layout:
+    """Every device has the whole array, or this box of it."""
+    return layout_of(shape, [whole_box(shape) if box is None else box] * count)
+
+
+@lru_cache(1024)
+def permuted(layout: Layout, order: tuple[int, ...]) -> Layout:
+    """The layout of a transpose."""
+    return layout_of(
+        tuple(layout.shape[axis] for axis in order),
+        (tuple(box[axis] for axis in order) for box in layout.boxes),
+        (new for new, axis in enumerate(order) if axis in layout.split),
+    )

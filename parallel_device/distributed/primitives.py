@@ -1,0 +1,92 @@
+"""The few ops on tensors that distributed arrays need and NumPy lacks."""
+
+import dataclasses
+from functools import partial
+
+import numpy as np
+
+from collectives.backend import Array, Device, Shape, device_of_array, on_gpu, warn
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.dispatch import apply
+from parallel_device.core.host_transfer import check_when_read
+from parallel_device.core.numpy_ops import GETITEM
+from parallel_device.core.op import NEVER, primitive
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import ParallelTensor, storage_of
+from parallel_device.core.types import Part
+from parallel_device.distributed.boxes import Slices
+
+
+def nothing_of(ndim: int, shape: Shape) -> tuple[np.ndarray, ...]:
+    """An index that gives an empty array of this shape, from any array with `ndim` axes."""
+    return (np.empty(shape, np.intp),) * ndim
+
+
+def _view(x: Array, index: object) -> Array:
+    if type(index) is tuple and index and hasattr(index[0], "shape"):
+        return x[:0].reshape(index[0].shape)  # NumPy's would be a copy
+    return x[index]
+
+
+# Indexing whose result is a view on every device, even with `nothing_of`, and is varying.
+VIEW = dataclasses.replace(GETITEM, function=_view, source="", ours=True, varying=lambda *_: True)
+VIEW.max_readonly_args = -1
+
+
+def view_of(x: ParallelTensor, index: object) -> ParallelTensor:
+    return apply(VIEW, (x, index))
+
+
+@primitive(threaded_from=NEVER, varying=lambda _: True)
+def locked(x: Array) -> Array:
+    """A view that can't be written; on a GPU, whose arrays have no such flag, a copy."""
+    if on_gpu(x):
+        return x.copy()
+    view = x.view()
+    view.flags.writeable = False
+    return view
+
+
+def read_only(x: ParallelTensor) -> ParallelTensor:
+    result = apply(locked, (x,))
+    if storage_of(result) is not x._storage:
+        storage_of(result).read_only = True
+    return result
+
+
+@primitive(no_alias=True, raw=True, varying=lambda *_: True)
+def own_box(x: Array, index: Slices, local: Device) -> Array:
+    """A device's own copy of a box of a host array or a replicated tensor."""
+    with device_of_array(x).scope():
+        return local.put(x[index], copy=True)
+
+
+@primitive(no_alias=True, raw=True, varying=lambda *_: True)
+def _uninitialised(shape: Shape, dtype: np.dtype, local: Device) -> Array:
+    return local.empty(shape, dtype)
+
+
+def allocate(
+    device: BaseParallelDevice, shapes: PerDevice[Shape], dtype: np.dtype
+) -> ParallelTensor:
+    """For a caller that will write every element."""
+    return apply(_uninitialised, (shapes, dtype, PerDevice(device.local_devices)), device=device)
+
+
+@primitive(no_alias=True)
+def with_value(surrogate: Part, value: Part) -> Part:
+    """`value`, with the derivatives of `surrogate`."""
+    return value.copy()
+
+
+def _complain(kind: type[Exception], text: str, found: np.ndarray) -> None:
+    if found and issubclass(kind, Warning):
+        warn(text, kind)
+    elif found:
+        raise kind(text)
+
+
+@primitive(stateful=True)
+def complain_if(flags: Part, kind: type[Exception], text: str) -> None:
+    """NumPy's warning or error, if any of these is set."""
+    check_when_read(partial(_complain, kind, text), flags.any())

@@ -1,0 +1,276 @@
+"""Functions that need some axes whole. If one of those is split, the split moves to another."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from parallel_device.core.arguments import substitute
+from parallel_device.core.dispatch import apply
+from parallel_device.core.numpy_ops import keys_of
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import PyTree
+from parallel_device.distributed.agreement import agreed
+from parallel_device.distributed.array import DistributedArray
+from parallel_device.distributed.fallback import whole
+from parallel_device.distributed.placement import Labels, Placement
+from parallel_device.distributed.redistribute import Operand, can_travel, is_numeric, shape_of
+from parallel_device.distributed.table import Arguments, Call, Every, rule
+
+Function = Callable[..., Any]
+
+
+def _result_labels(labels: Labels, axes: Sequence[int], ndim: int, leading: int) -> Labels:
+    """Whole axes stay, or vanish, or one of them becomes several."""
+    ndim -= leading
+    if ndim == len(labels):
+        own = list(labels)
+    elif ndim == len(labels) - len(axes):
+        own = [label for label in labels if label is not None]
+    else:
+        own = [*labels[: axes[0]], *[None] * (ndim - len(labels) + 1), *labels[axes[0] + 1 :]]
+    return [*[None] * leading, *own]
+
+
+def along_axes(
+    call: Call,
+    operands: Sequence[Operand],
+    axis: Any,
+    compute: Callable[[list[Operand]], PyTree],
+    *,
+    moves: bool = True,
+    leading: int = 0,
+    reduces: bool = False,
+    may_fail: bool = True,
+) -> Any:
+    """`compute` on pieces that have all of `axis`. The operands have equally many axes, and
+    broadcast along the others. The results may have `leading` new axes. Unless the split `moves`,
+    this is only for an array that isn't cut there."""
+    ndim = len(shape_of(operands[0]))
+    if axis is None or any(len(shape_of(x)) != ndim or not can_travel(x.dtype) for x in operands):
+        return NotImplemented
+    axes = normalize_axis_tuple(axis, ndim, allow_duplicate=True)
+    labels = [None if position in axes else position for position in range(ndim)]
+    others = [label for label in labels if label is not None]
+    lengths = [{x.shape[position] for x in operands} - {1} for position in others]
+    layouts = [x._layout for x in operands if type(x) is DistributedArray]
+    is_cut = any(not layout.cut.isdisjoint(axes) for layout in layouts)
+    if not layouts or not others or any(len(own) > 1 or 0 in own for own in lengths):
+        return NotImplemented
+    if is_cut and not (moves and any(lengths)):
+        return NotImplemented
+    placement = Placement(
+        call.device,
+        [(x, labels) for x in operands],
+        others,
+        as_it_lies=not is_cut and len(operands) == 1,
+    )
+    pieces = placement.pieces
+    with agreed(call.device, may_fail):
+        results = compute(pieces)
+    if not all(
+        can_travel(x.dtype) for x in (results if isinstance(results, tuple | list) else [results])
+    ):
+        return NotImplemented
+
+    def wrapped(local: ParallelTensor) -> Any:
+        own = _result_labels(labels, sorted(set(axes)), local.ndim, leading)
+        return placement.result(
+            local, own, reduces=reduces or local.ndim - leading < ndim, keeps_order=not leading
+        )
+
+    return substitute(results, wrapped)
+
+
+def by_axis(
+    call: Call,
+    function: Function,
+    data: str = "",
+    needed_whole: str = "",
+    **how: bool,
+) -> Any:
+    """A call of one of NumPy's functions with an `axis` or `axes`. `data` are the parameters that
+    are laid out like its first; `needed_whole` are those that every device needs all of."""
+    arguments = Arguments(call, function)
+    given = {name: arguments.get(name) for name in arguments.given}
+    first, *rest = data.split() or arguments.names[:1]
+    if first not in given:
+        return NotImplemented
+    operands = {first: call.operand(given[first])}
+    ndim = len(shape_of(operands[first]))
+    for name in rest:
+        if given.get(name) is not None and (shape := shape_of(x := call.operand(given[name]))):
+            if name in ("where", "mean") and len(shape) < ndim:
+                x = x[(None,) * (ndim - len(shape))]
+            if x.ndim == ndim or name not in needed_whole.split():
+                operands[name] = x
+    tables = [name for name in needed_whole.split() if name in given and name not in operands]
+    known = (*operands, *tables, "axis", "axes")
+    if any(
+        not callable(value) and np.ndim(value) for name, value in given.items() if name not in known
+    ):
+        return NotImplemented
+    axis = arguments.get("axes" if arguments.has("axes") and not arguments.has("axis") else "axis")
+    if not all(map(is_numeric, operands.values())) and function not in _TAKE_ANY_DTYPE:
+        return NotImplemented
+    values: dict[str, Operand] = {"overwrite_input": False} if given.get("overwrite_input") else {}
+
+    def compute(pieces: list[Operand]) -> PyTree:
+        return apply(
+            call.op, *arguments.with_values(values | dict(zip(operands, pieces))), call.device
+        )
+
+    if any(type(given[name]) is DistributedArray for name in tables):
+        if DistributedArray not in map(type, operands.values()) or ndim < 2 or axis is None:
+            return NotImplemented
+        values |= {name: whole(call, given[name]) for name in tables}
+    leading = int(np.ndim(given["q"])) if "q" in given else 0
+    return along_axes(call, list(operands.values()), axis, compute, leading=leading, **how)
+
+
+_TAKE_ANY_DTYPE = (
+    np.sort,
+    np.argsort,
+    np.take,
+    np.repeat,
+    np.delete,
+    np.take_along_axis,
+    np.compress,
+)
+
+
+def declare(names: str, data: str = "", needed_whole: str = "", **how: bool) -> None:
+    for name in names.split():
+        for function in keys_of((name,))[:1]:
+            rule(name)(partial(_declared, function, data, needed_whole, how))
+
+
+def _declared(
+    function: Function,
+    data: str,
+    needed_whole: str,
+    how: dict[str, bool],
+    call: Call,
+    *_: object,
+    **__: object,
+) -> Any:
+    if call.op.name in (".sort", ".partition"):  # in place
+        return NotImplemented
+    return by_axis(call, function, data, needed_whole, **how)
+
+
+declare("sort argsort cumsum cumprod nancumsum nancumprod cumulative_sum cumulative_prod unwrap")
+declare("packbits unpackbits")
+declare("partition argpartition", needed_whole="kth")
+declare("median nanmedian", reduces=True)
+declare("quantile percentile nanquantile nanpercentile", "a weights", "q weights", reduces=True)
+declare("take", needed_whole="indices")
+declare("take_along_axis", "arr indices")
+declare("repeat", needed_whole="repeats")
+declare("delete", needed_whole="obj")
+declare("fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft")
+
+
+@rule(".partition")
+def _partition_in_place(call: Call, a: Operand, *args: Any, **kwargs: Any) -> None:
+    a[...] = np.partition(a, *args, **kwargs)
+
+
+@rule("compress")
+def _compress(
+    call: Call, first: Operand, second: Operand, axis: int | None = None, out: None = None
+) -> Any:
+    a, condition = (first, second) if call.op.method else (second, first)
+    if type(a) is not DistributedArray or a.ndim < 2 or axis is None:
+        return NotImplemented
+    mask = whole(call, condition)
+    return along_axes(call, [a], axis, lambda pieces: np.compress(mask, pieces[0], axis))
+
+
+@rule("insert")
+def _insert(call: Call, arr: Operand, obj: Any, values: Any, axis: int | None = None) -> Any:
+    if np.ndim(values) or type(obj) is DistributedArray:
+        return NotImplemented
+    return along_axes(
+        call, [call.operand(arr)], axis, lambda pieces: np.insert(pieces[0], obj, values, axis)
+    )
+
+
+@rule("apply_along_axis")
+def _apply_along_axis(
+    call: Call, func1d: Function, axis: int, arr: Operand, *args: Any, **kwargs: Any
+) -> Any:
+    """The user's own function may have state, and must see every row in turn: it is gathered."""
+    function = (
+        getattr(func1d, "__wrapped__", func1d)
+        if "parallel_device" in getattr(func1d, "__module__", "")
+        else func1d
+    )
+    if function not in _PURE or args or kwargs:
+        return NotImplemented
+    return along_axes(
+        call,
+        [call.operand(arr)],
+        axis,
+        lambda pieces: np.apply_along_axis(function, axis, pieces[0]),
+    )
+
+
+_PURE = keys_of(
+    (
+        *"sum prod mean std var median max min ptp sort argsort argmax argmin".split(),
+        *"cumsum cumprod diff flip linalg.norm".split(),
+    )
+)
+
+
+@rule(Every.ACCUMULATE, Every.REDUCE)
+def _accumulate(
+    call: Call, array: Operand, axis: Any = 0, dtype: Any = None, out: None = None, **options: Any
+) -> Any:
+    if any(map(np.ndim, options.values())):
+        return NotImplemented
+    named = {"axis": axis, "dtype": dtype, **options}
+    reduces = call.op.name == ".reduce"
+    return along_axes(
+        call, [array], axis, lambda pieces: apply(call.op, (pieces[0],), named), reduces=reduces
+    )
+
+
+@rule(Every.REDUCEAT)
+def _reduceat(
+    call: Call, array: Operand, indices: Operand, axis: int = 0, dtype: Any = None, out: None = None
+) -> Any:
+    if type(array) is not DistributedArray or array.ndim < 2:
+        return NotImplemented
+    starts = whole(call, indices)
+    return along_axes(
+        call, [array], axis, lambda pieces: apply(call.op, (pieces[0], starts, axis, dtype))
+    )
+
+
+@rule(*(f"fft.{kind}fft{rank}" for kind in ("", "i", "r", "ir") for rank in "2n"))
+def _fft_of_several_axes(
+    call: Call, a: Operand, s: Any = None, axes: Any = ..., norm: Any = None, out: None = None
+) -> Any:
+    """One axis at a time, those that are whole first: so `fft2` moves the array once."""
+    kind, rank = call.op.name[:-4], call.op.name[-1]
+    if axes is ...:
+        axes = (-2, -1) if rank == "2" else None
+    if type(a) is not DistributedArray or a.ndim < 2 or (axes is None and s is not None):
+        return NotImplemented
+    axes = normalize_axis_tuple(
+        range(a.ndim) if axes is None else axes, a.ndim, allow_duplicate=True
+    )
+    lengths = [None] * len(axes) if s is None else list(s)
+    if not axes or len(lengths) != len(axes) or len(set(axes)) < len(axes):
+        return NotImplemented
+    steps = [(axis, a.shape[axis] if n == -1 else n) for axis, n in zip(axes, lengths)]
+    real = steps.pop() if kind in ("r", "ir") else None
+    if real and kind == "r":
+        a = np.fft.rfft(a, real[1], real[0], norm)
+    for axis, n in sorted(steps, key=lambda step: step[0] in a._layout.cut):
+        a = (np.fft.ifft if kind in ("i", "ir") else np.fft.fft)(a, n, axis, norm)
+    return np.fft.irfft(a, real[1], real[0], norm) if real and kind == "ir" else a

@@ -1,0 +1,382 @@
+"""Products, generalised ufuncs, and linear algebra on stacks of matrices."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from collectives.backend import Array
+from parallel_device.core.arguments import substitute
+from parallel_device.core.dispatch import apply
+from parallel_device.core.op import primitive
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import PyTree
+from parallel_device.distributed.agreement import agreed
+from parallel_device.distributed.array import DistributedArray
+from parallel_device.distributed.placement import Labels, Placement, add_up
+from parallel_device.distributed.redistribute import Operand, is_numeric, shape_of
+from parallel_device.distributed.table import Call, Every, rule
+
+Compute = Callable[[list[Operand]], PyTree]
+LETTERS = string.ascii_uppercase + string.ascii_lowercase  # as einsum numbers them
+
+
+def _batch(x: Operand, core: int) -> list[Hashable]:
+    """Labels for the leading axes, which broadcast from the right. Only these are negative."""
+    return list(range(core - len(shape_of(x)), 0))
+
+
+def _sizes(
+    operands: Sequence[tuple[Operand, Labels]], broadcasts: Callable[[Any], bool]
+) -> dict[Hashable, int] | None:
+    """Each factor's length; None if the operands disagree."""
+    found: dict[Hashable, set[int]] = {}
+    for x, labels in operands:
+        for label, length in zip(labels, shape_of(x)):
+            found.setdefault(label, set()).add(length)
+    found.pop(None, None)
+    if any(len(own - {1} if broadcasts(label) else own) > 1 for label, own in found.items()):
+        return None
+    return {label: min(own - {1}, default=1) for label, own in found.items()}
+
+
+def _is_batch(label: object) -> bool:
+    return isinstance(label, int) and label < 0
+
+
+def contract(
+    call: Call,
+    operands: Sequence[tuple[Operand, Labels]],
+    output: Labels,
+    compute: Compute | None = None,
+    broadcasts: Callable[[Any], bool] = _is_batch,
+) -> Any:
+    """An op that is linear in each operand, and sums over the factors that `output` lacks."""
+    if not all(is_numeric(x) for x, _ in operands):
+        return NotImplemented
+    if (sizes := _sizes(operands, broadcasts)) is None:
+        return call.refused()
+    if not sizes or 0 in sizes.values():
+        return NotImplemented
+    if call.large_from and not call.is_large(
+        tuple(sizes[label] for label in output if label is not None)
+    ):
+        return NotImplemented
+    placement = Placement(call.device, operands, output)
+    pieces = placement.pieces
+    narrow = placement.is_partial and all(getattr(x, "dtype", None) == np.float16 for x in pieces)
+    if narrow:  # a partial sum may leave its range
+        pieces = [x.astype(np.float32) for x in pieces]
+    with agreed(call.device):
+        local = compute(pieces) if compute else apply(call.op, tuple(pieces), {}, call.device)
+    result = placement.result(local, output, combine=add_up, keeps_order=False)
+    return result.astype(np.float16) if narrow else result
+
+
+def _pair(call: Call, a: object, b: object) -> tuple[Operand, Operand, int, int]:
+    left, right = call.operand(a), call.operand(b)
+    return left, right, len(shape_of(left)), len(shape_of(right))
+
+
+@rule("matmul", "linalg.matmul", grows=True)
+def _matmul(call: Call, x1: object, x2: object, /) -> Any:
+    a, b, m, n = _pair(call, x1, x2)
+    if not m or not n or call.op.pure:
+        return NotImplemented
+    left, right = ["i", "j"][-m:], ["j", "k"][:n]
+    batches = _batch(a, len(left)), _batch(b, len(right))
+    output = [*max(batches, key=len), *left[:-1], *right[1:]]
+    return contract(call, [(a, [*batches[0], *left]), (b, [*batches[1], *right])], output)
+
+
+def _tensordot(
+    call: Call,
+    a: Operand,
+    b: Operand,
+    left: Sequence[int],
+    right: Sequence[int],
+    compute: Compute | None = None,
+) -> Any:
+    first = list(range(len(shape_of(a))))
+    second = [
+        left[right.index(axis)] if axis in right else len(first) + axis
+        for axis in range(len(shape_of(b)))
+    ]
+    return contract(
+        call, [(a, first), (b, second)], [f for f in (*first, *second) if f not in left], compute
+    )
+
+
+@rule("dot", "inner", grows=True)
+def _dot(call: Call, a: object, b: object, out: None = None) -> Any:
+    x, y, m, n = _pair(call, a, b)
+    if not m or not n:
+        return _tensordot(call, x, y, [], [])
+    return _tensordot(call, x, y, [m - 1], [n - 1 if call.op.name == "inner" else max(n - 2, 0)])
+
+
+@rule("tensordot", "linalg.tensordot", grows=True)
+def _general_dot(call: Call, a: object, b: object, axes: Any = 2) -> Any:
+    x, y, m, n = _pair(call, a, b)
+    given = axes if isinstance(axes, tuple | list) else (range(-axes, 0), range(axes))
+    try:
+        left, right = (
+            normalize_axis_tuple(own, ndim) for own, ndim in zip(given, (m, n), strict=True)
+        )
+    except ValueError:
+        return NotImplemented
+    if len(left) != len(right):
+        return call.refused()
+    return _tensordot(
+        call, x, y, left, right, lambda pieces: np.tensordot(pieces[0], pieces[1], (left, right))
+    )
+
+
+@rule("outer", "linalg.outer", grows=True)
+def _outer(call: Call, a: object, b: object, out: None = None) -> Any:
+    x, y, m, n = _pair(call, a, b)
+    if not m or not n or (call.op.rule_key is np.linalg.outer and m * n > 1):
+        return NotImplemented
+    return _tensordot(call, x.ravel() if m > 1 else x, y.ravel() if n > 1 else y, [], [])
+
+
+@rule("vdot")
+def _vdot(call: Call, a: object, b: object, /) -> Any:
+    x, y, m, n = _pair(call, a, b)
+    if shape_of(x) != shape_of(y):
+        x, y, m = np.ravel(x), np.ravel(y), 1
+    return contract(call, [(x, range(m)), (y, range(m))], [])
+
+
+@rule("vecdot", "linalg.vecdot")
+def _vecdot(call: Call, x1: object, x2: object, /, *, axis: int = -1) -> Any:
+    a, b, m, n = _pair(call, x1, x2)
+    if not m or not n:
+        return NotImplemented
+    if axis != -1:
+        a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
+    operands = [(x, [*_batch(x, 1), "j"]) for x in (a, b)]
+    return contract(call, operands, max(_batch(a, 1), _batch(b, 1), key=len))
+
+
+@rule("matvec", "vecmat")
+def _matvec(call: Call, x1: object, x2: object, /) -> Any:
+    a, b, m, n = _pair(call, x1, x2)
+    left, right = ("ij", "j") if call.op.name == "matvec" else ("j", "ji")
+    if m < len(left) or n < len(right):
+        return NotImplemented
+    batches = _batch(a, len(left)), _batch(b, len(right))
+    operands = [(a, [*batches[0], *left]), (b, [*batches[1], *right])]
+    return contract(call, operands, [*max(batches, key=len), "i"])
+
+
+def _subscripts(args: Sequence[Any]) -> tuple[str, Sequence[object]]:
+    """einsum's text and operands, from either of its forms."""
+    if isinstance(args[0], str):
+        return args[0].replace(" ", ""), args[1:]
+    terms = [
+        "".join("..." if i is ... else LETTERS[i] for i in own)
+        for own in (*args[1::2], *args[len(args) // 2 * 2 :])
+    ]
+    count = len(args) // 2
+    return "->".join([",".join(terms[:count]), *terms[count:]]), args[: 2 * count : 2]
+
+
+def _term_labels(term: str, ndim: int) -> list[Hashable] | None:
+    before, dots, after = term.partition("...")
+    extra = ndim - len(before) - len(after)
+    return [*before, *range(-extra, 0), *after] if extra == 0 or (dots and extra > 0) else None
+
+
+@rule("einsum", grows=True)
+def _einsum(call: Call, *args: Any, optimize: Any = False, **options: Any) -> Any:
+    text, given = _subscripts(args)
+    inputs, arrow, result = text.partition("->")
+    terms, operands = inputs.split(","), [call.operand(x) for x in given]
+    word = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
+    if (
+        len(terms) != len(operands)
+        or options.keys() - {"dtype", "casting"}
+        or not all(re.fullmatch(word, t) for t in (*terms, result))
+    ):
+        return NotImplemented
+    found = [_term_labels(term, len(shape_of(x))) for term, x in zip(terms, operands)]
+    labels = [own for own in found if own is not None]
+    counts = Counter(label for own in labels for label in own)
+    batch = sorted(filter(_is_batch, counts))  # type: ignore[type-var]
+    once = "".join(
+        sorted(str(label) for label, n in counts.items() if n == 1 and label not in batch)
+    )
+    result = result if arrow else f"...{once}"
+    output = _term_labels(result, len(result.replace("...", "")) + len(batch))
+    if (
+        len(labels) < len(found)
+        or output is None
+        or len(set(output)) < len(output)
+        or set(output) - counts.keys()
+    ):
+        return call.refused()
+    diagonal = {label for own in labels for label in own if own.count(label) > 1}
+    if len(operands) == 1 and len(output) == len(counts):  # NumPy gives a view
+        if diagonal or options or call.large_from:
+            return NotImplemented
+        return operands[0].transpose([labels[0].index(label) for label in output])
+    *labels, output = (
+        [None if label in diagonal else label for label in own] for own in (*labels, output)
+    )
+    if any(
+        type(x) is DistributedArray and not any(f is not None for f in own)
+        for x, own in zip(operands, labels)
+    ):
+        return NotImplemented
+
+    def compute(pieces: list[Operand]) -> PyTree:
+        named = {"optimize": optimize} if optimize else {}
+        return apply(call.op, (text, *pieces), options | named, call.device)
+
+    return contract(call, list(zip(operands, labels)), output, compute, lambda label: True)
+
+
+@rule("linalg.multi_dot")
+def _multi_dot(call: Call, arrays: Sequence[object]) -> Any:
+    """The cheapest neighbours first."""
+    chain = [call.operand(x) for x in arrays] if isinstance(arrays, list | tuple) else []
+    if (
+        len(chain) < 2
+        or any(np.ndim(x) != 2 for x in chain[1:-1])
+        or {np.ndim(chain[0]), np.ndim(chain[-1])} - {1, 2}
+    ):
+        return NotImplemented
+    while len(chain) > 1:
+        at = min(
+            range(len(chain) - 1),
+            key=lambda i: chain[i].size * chain[i + 1].size // len(chain[i + 1]),
+        )
+        chain[at : at + 2] = [chain[at] @ chain[at + 1]]
+    return chain[0]
+
+
+@rule("kron", grows=True)
+def _kron(call: Call, a: object, b: object) -> Any:
+    x, y, m, n = _pair(call, a, b)
+    if not m or not n or not call.is_large((*x.shape, *y.shape)):
+        return NotImplemented
+    x, y = x[(None,) * (n - m)], y[(None,) * (m - n)]
+    first, second = list(range(0, 2 * x.ndim, 2)), list(range(1, 2 * x.ndim, 2))
+    spread = [(slice(None), None) * x.ndim, (None, slice(None)) * x.ndim]
+    product = contract(
+        call,
+        [(x, first), (y, second)],
+        sorted(first + second),
+        lambda p: p[0][spread[0]] * p[1][spread[1]],
+    )
+    return (
+        product
+        if product is NotImplemented
+        else product.reshape([i * j for i, j in zip(x.shape, y.shape)])
+    )
+
+
+def batched(call: Call, values: Sequence[object], cores: Sequence[int], compute: Compute) -> Any:
+    """An op on the last `cores` axes of each operand, repeated over those before them."""
+    arrays = [call.operand(x) for x in values]
+    if any(len(shape_of(x)) < core or not is_numeric(x) for x, core in zip(arrays, cores)):
+        return NotImplemented
+    batches = [_batch(x, core) for x, core in zip(arrays, cores)]
+    operands = [(x, [*own, *[None] * core]) for x, own, core in zip(arrays, batches, cores)]
+    sizes, batch = _sizes(operands, _is_batch), max(batches, key=len)
+    if (
+        not sizes
+        or 0 in sizes.values()
+        or not any(own and type(x) is DistributedArray for x, own in zip(arrays, batches))
+    ):
+        return NotImplemented
+    placement = Placement(call.device, operands, batch)
+    pieces = placement.pieces
+    with agreed(call.device, may_fail=True):
+        results = compute(pieces)
+
+    def wrapped(local: ParallelTensor) -> Any:
+        extra = local.ndim - len(batch)
+        return placement.result(
+            local, [*batch, *[None] * extra], reduces=not extra, keeps_order=False
+        )
+
+    return substitute(results, wrapped)
+
+
+@rule(Every.GENERALISED)
+def _generalised_ufunc(call: Call, *args: object) -> Any:
+    signature = call.op.ufunc and call.op.ufunc.signature or ""
+    cores = [
+        len(re.findall(r"\w+", own)) for own in re.findall(r"\(.*?\)", signature.partition("->")[0])
+    ]
+    if "?" in signature or len(args) != len(cores):
+        return NotImplemented
+    return batched(call, args, cores, lambda pieces: apply(call.op, tuple(pieces)))
+
+
+@rule(
+    *(f"linalg.{name}" for name in "inv det slogdet cholesky qr svd svdvals eigh eigvalsh".split()),
+    *(f"linalg.{name}" for name in "pinv matrix_power matrix_rank cond".split()),
+)
+def _of_matrices(call: Call, a: object, /, *args: object, **kwargs: object) -> Any:
+    if any(map(np.ndim, (*args, *kwargs.values()))):  # type: ignore[arg-type]
+        return NotImplemented
+    return batched(call, [a], [2], lambda pieces: apply(call.op, (pieces[0], *args), kwargs))
+
+
+@rule("linalg.solve")
+def _solve(call: Call, a: object, b: object) -> Any:
+    x, y, m, n = _pair(call, a, b)
+    if m == 2 and n == 2 and type(x) is not DistributedArray:  # each column is a system of its own
+        placement = Placement(call.device, [(x, [None, None]), (y, [None, 0])], [0])
+        return placement.result(
+            call.on_pieces(tuple(placement.pieces), {}, may_fail=True), [None, 0], keeps_order=False
+        )
+    return batched(call, [x, y], [2, min(n, 2)], lambda pieces: apply(call.op, tuple(pieces)))
+
+
+@primitive(no_alias=True, on_host=True)
+def _complex_eigen(a: Array, vectors: bool) -> list[Array]:
+    results = np.linalg.eig(a) if vectors else [np.linalg.eigvals(a)]
+    return [x.astype(np.result_type(x, 1j)) for x in results]
+
+
+@rule("linalg.eig", "linalg.eigvals")
+def _eig(call: Call, a: Operand) -> Any:
+    """NumPy's results are real only if every matrix's are."""
+    vectors = call.op.name == "eig"
+    results = batched(call, [a], [2], lambda pieces: apply(_complex_eigen, (pieces[0], vectors)))
+    if results is NotImplemented:
+        return NotImplemented
+    if a.dtype.kind != "c" and not results[0].imag.any():
+        results = [x.real.copy() for x in results]
+    return type(np.linalg.eig(np.eye(1)))(*results) if vectors else results[0]
+
+
+@rule("cross", "linalg.cross")
+def _cross(
+    call: Call,
+    a: object,
+    b: object,
+    axisa: int = -1,
+    axisb: int = -1,
+    axisc: int = -1,
+    axis: int | None = None,
+) -> Any:
+    x, y, m, n = _pair(call, a, b)
+    axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
+    if not m or not n:
+        return NotImplemented
+    operands = [np.moveaxis(x, axisa, -1), np.moveaxis(y, axisb, -1)]
+    result = batched(call, operands, [1, 1], lambda pieces: apply(call.op, tuple(pieces)))
+    return (
+        result
+        if result is NotImplemented or result.ndim < max(m, n)
+        else np.moveaxis(result, -1, axisc)
+    )

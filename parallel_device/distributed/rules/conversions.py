@@ -1,0 +1,125 @@
+"""Copies and conversions."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from parallel_device.core.arguments import arrays_in
+from parallel_device.distributed import strides
+from parallel_device.distributed.agreement import agreed
+from parallel_device.distributed.array import DistributedArray, new_array
+from parallel_device.distributed.redistribute import Operand, is_numeric
+from parallel_device.distributed.strides import Order
+from parallel_device.distributed.table import Call, rule
+
+
+def order_for(x: Operand, order: str | None) -> Order:
+    """That of a new array's axes in memory, by NumPy's `order=`."""
+    np.empty(0).copy(order)  # type: ignore[arg-type]
+    letter = (order or "K").upper()
+    if letter == "F" or (letter == "A" and x.flags.fnc):
+        return tuple(range(x.ndim))[::-1]
+    return x._order if letter == "K" and type(x) is DistributedArray else ()
+
+
+def _converted(
+    x: Operand,
+    dtype: DTypeLike | None,
+    order: str | None,
+    copy: bool | None,
+    casting: Any = "unsafe",
+) -> Any:
+    if type(x) is not DistributedArray:
+        return NotImplemented
+    target, wanted = x.dtype if dtype is None else np.dtype(dtype), order_for(x, order)
+    flag = {"C": "c_contiguous", "F": "f_contiguous", "A": "forc"}.get((order or "K").upper())
+    if not copy and target == x.dtype and (flag is None or x.flags[flag]):
+        return x
+    if copy is False:
+        raise ValueError("Unable to avoid copy while creating an array as requested.")
+    # A date's unit, if none is named, depends on the texts.
+    by_values = x.dtype.kind in "SU" and target.kind in "mM" and "[" not in target.str
+    if target.hasobject or target.kind == "T" or target.shape or by_values:
+        return NotImplemented
+    letter = "C" if not wanted else "F" if wanted == tuple(range(x.ndim))[::-1] else "K"
+    with agreed(x._device, not is_numeric(x)):
+        named = {} if casting == "unsafe" else {"casting": casting}
+        local = x._local.astype(target, order=letter, **named)
+    return new_array(local, x._layout, strides.in_order(x.shape, local.itemsize, wanted))
+
+
+@rule(".astype")
+def _astype_method(
+    call: Call,
+    x: Operand,
+    dtype: DTypeLike,
+    order: str = "K",
+    casting: str = "unsafe",
+    subok: bool = True,
+    copy: bool = True,
+) -> Any:
+    return _converted(x, np.dtype(dtype), order, bool(copy) or None, casting)
+
+
+@rule(np.astype)
+def _astype(
+    call: Call, x: Operand, dtype: DTypeLike, /, *, copy: bool = True, device: object = None
+) -> Any:
+    return _converted(x, np.dtype(dtype), "K", bool(copy) or None)
+
+
+@rule("copy")
+def _copy(call: Call, a: Operand, order: str | None = None, subok: bool = False) -> Any:
+    return _converted(a, None, order or ("C" if call.op.method else "K"), True)
+
+
+def _nested(call: Call, value: object, dtype: DTypeLike | None) -> Operand:
+    """A list that holds distributed arrays, as one array."""
+    if not isinstance(value, list | tuple) or DistributedArray not in map(
+        type, arrays_in(value, [])
+    ):
+        return value if type(value) is DistributedArray else call.operand(value)
+    items = [_nested(call, item, dtype) for item in value]
+    if len({np.shape(item) for item in items}) > 1:
+        raise ValueError(
+            "setting an array element with a sequence. The requested array has an inhomogeneous "
+            "shape."
+        )
+    return np.stack(items) if dtype is None else np.stack(items, dtype=dtype, casting="unsafe")
+
+
+@rule("array", "asarray", "asanyarray")
+def _array(
+    call: Call,
+    object: Any,
+    dtype: DTypeLike | None = None,
+    order: str | None = None,
+    *,
+    copy: Any = ...,
+    subok: bool = False,
+    ndmin: int = 0,
+    device: Any = None,
+) -> Any:
+    if dtype is not None and np.dtype(dtype).hasobject:
+        return NotImplemented
+    copy = (call.op.name == "array" or None) if copy is ... else copy
+    if isinstance(object, list | tuple):
+        object, copy = _nested(call, object, dtype), copy and None
+    x = _converted(object, dtype, None if order in ("A", "a") else order, copy)
+    return x if x is NotImplemented or ndmin <= x.ndim else x[(None,) * (ndmin - x.ndim)]
+
+
+@rule("ascontiguousarray", "asfortranarray")
+def _contiguous(call: Call, a: Operand, dtype: DTypeLike | None = None) -> Any:
+    a = _nested(call, a, dtype)
+    return _converted(a, dtype, "C" if call.op.name == "ascontiguousarray" else "F", None)
+
+
+@rule("asarray_chkfinite")
+def _finite(
+    call: Call, a: Operand, dtype: DTypeLike | None = None, order: str | None = None
+) -> Any:
+    if (x := _converted(a, dtype, order, None)) is not NotImplemented and x.dtype.kind in "fc":
+        call.complain_if(~np.isfinite(x), ValueError, "array must not contain infs or NaNs")
+    return x

@@ -1,0 +1,207 @@
+"""Basic indexing and assignment. A slice is arithmetic on boxes, and moves nothing."""
+
+import operator
+import weakref
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from collectives.backend import Shape, warn
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.numpy_ops import GETITEM, SETITEM
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.distributed import strides
+from parallel_device.distributed.array import DistributedArray, memory_of, new_array, stand_in
+from parallel_device.distributed.boxes import Interval, emptied, lengths
+from parallel_device.distributed.exchange import fetch
+from parallel_device.distributed.layout import Layout, everywhere, layout_of
+from parallel_device.distributed.primitives import nothing_of, view_of
+from parallel_device.distributed.redistribute import Operand, assign, can_travel, shape_of
+from parallel_device.distributed.table import Call, rule
+
+# A basic index with an int or a range for each axis, and None for each new one.
+Items = tuple[int | range | None, ...]
+
+LOOP_LENGTH = 100
+
+
+class ElementLoop:
+    """Counts the reads and writes of single elements since the last op on a whole array."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._warned: weakref.WeakSet[BaseParallelDevice] = weakref.WeakSet()
+
+    def note(self, device: BaseParallelDevice) -> None:
+        self.count += 1
+        if self.count >= LOOP_LENGTH and device not in self._warned:
+            self._warned.add(device)
+            warn(
+                "This loop takes single elements of a distributed array. That is right, but slow, "
+                "as the devices meet for each one. Use slices and whole-array ops instead; or loop "
+                "over a host copy, numpy.array(x) or x.tolist(), and assign it back."
+            )
+
+
+ELEMENT_LOOP = ElementLoop()
+
+
+def is_integer(item: object) -> bool:
+    return type(item) is int or (isinstance(item, int | np.integer) and not isinstance(item, bool))
+
+
+def basic_items(x: DistributedArray, index: object) -> Items | None:
+    """None if the index isn't basic. If it doesn't suit the array, this raises NumPy's error."""
+    given = index if isinstance(index, tuple) else (index,)
+    if not all(type(i) is slice or i is None or i is ... or is_integer(i) for i in given):
+        return None
+    own: list[Any] = [operator.index(i) if is_integer(i) else i for i in given]
+    stand_in(x)[tuple(own)]
+    missing = x.ndim - sum(item is not None and item is not ... for item in own)
+    at = next((position for position, item in enumerate(own) if item is ...), len(own))
+    own[at : at + 1] = [slice(None)] * missing
+    sizes = iter(x.shape)
+    return tuple(None if item is None else range(next(sizes))[item] for item in own)
+
+
+def _held(positions: range, own: Interval) -> tuple[Interval, slice]:
+    """Which of these positions lie in a device's interval, and where they are in its piece."""
+    (low, high), start, step, count = own, positions.start, positions.step, len(positions)
+    edges = (low, high) if step > 0 else (high - 1, low - 1)
+    first, last = (min(max(-((start - edge) // step), 0), count) for edge in edges)
+    if first >= last:
+        return (first, first), slice(0, 0)
+    end = positions[last - 1] - low + (1 if step > 0 else -1)
+    return (first, last), slice(positions[first] - low, end if end >= 0 else None, step)
+
+
+@lru_cache(4096)
+def _view_plan(layout: Layout, items: Items) -> tuple[Layout, list[object]]:
+    """The view's layout, and each device's index into its piece."""
+    boxes, indices = [], list[object]()
+    for box in layout.boxes:
+        intervals, index, own, present = [], list[object](), iter(box), True
+        for item in items:
+            if isinstance(item, int):
+                low, high = next(own)
+                present &= low <= item < high
+                index.append(item - low)
+            else:
+                interval, local = ((0, 1), None) if item is None else _held(item, next(own))
+                intervals.append(interval)
+                index.append(local)
+        boxes.append(tuple(intervals) if present else emptied(tuple(intervals)))
+        indices.append(tuple(index) if present else nothing_of(len(box), lengths(boxes[-1])))
+    old_axes = iter(range(len(layout.shape)))
+    origins = [(item, None if item is None else next(old_axes)) for item in items]
+    kept = [(item, axis) for item, axis in origins if not isinstance(item, int)]
+    shape = tuple(1 if item is None else len(item) for item, _ in kept)
+    return layout_of(
+        shape, boxes, (i for i, (_, a) in enumerate(kept) if a in layout.split)
+    ), indices
+
+
+def viewed(
+    x: DistributedArray, local: ParallelTensor, layout: Layout, steps: Shape, writeable: bool = True
+) -> DistributedArray:
+    """A view of `x`, whose pieces are views of its pieces. `steps` are its strides."""
+    writeable = writeable and x._access.writeable
+    access = strides.access_of(layout.shape, steps, local.dtype.itemsize, writeable)
+    return new_array(local, layout, access, memory_of(x))
+
+
+def view(x: DistributedArray, items: Items) -> DistributedArray:
+    """It must keep an axis."""
+    layout, indices = _view_plan(x._layout, items)
+    ranks, own = x._device.local_ids, iter(x.strides)
+    local = view_of(x._local, PerDevice(indices[ranks.start : ranks.stop], varying=True))
+    pairs = [(item, 0 if item is None else next(own)) for item in items]
+    steps = [s * getattr(item, "step", 1) for item, s in pairs if not isinstance(item, int)]
+    return viewed(x, local, layout, tuple(steps))
+
+
+def _is_element(items: Items) -> bool:
+    return all(isinstance(item, int) for item in items)
+
+
+def _around(items: Items) -> Items:
+    """The index of one element, as that of a view with every axis."""
+    return tuple(range(item, item + 1) for item in items if isinstance(item, int))
+
+
+def _has_ellipsis(index: object) -> bool:
+    return index is ... or (isinstance(index, tuple) and any(item is ... for item in index))
+
+
+@rule(GETITEM)
+def _getitem(call: Call, x: Operand, index: object) -> Any:
+    if type(x) is not DistributedArray:
+        return NotImplemented
+    if isinstance(index, str) and x.dtype.names and not x.dtype[index].shape:  # a record's field
+        return viewed(x, view_of(x._local, index), x._layout, x.strides)
+    if (items := basic_items(x, index)) is None:
+        return NotImplemented
+    if not _is_element(items):
+        return view(x, items)
+    if _has_ellipsis(index):  # a view with no axes, which only the fallback can make
+        return view(x, _around(items)).reshape(())
+    ELEMENT_LOOP.note(call.device)
+    box = tuple((item, item + 1) for item in items if isinstance(item, int))
+    region = everywhere(x.shape, call.device.size, box)
+    return fetch(x._local, x._layout, region, replicated=True)[(0,) * x.ndim]
+
+
+def fitted(call: Call, value: object, target: DistributedArray, shape: Shape) -> Operand | None:
+    """The right side of an assignment to elements of this shape, with no more axes than those.
+    None if only NumPy can say what to make of it."""
+    if np.isscalar(value):
+        return value
+    own = call.operand(value, target.dtype)
+    if not can_travel(getattr(own, "dtype", target.dtype)):
+        return None
+    given = shape_of(own)
+    extra = max(len(given) - len(shape), 0)
+    if any(n != 1 for n in given[:extra]) or any(
+        n not in (1, length) for n, length in zip(given[::-1], shape[::-1])
+    ):
+        raise ValueError(
+            f"could not broadcast input array from shape {given} into shape {shape}".replace(
+                ", ", ","
+            )
+        )
+    return own[(0,) * extra] if extra else own
+
+
+@rule(SETITEM)
+def _setitem(call: Call, x: Operand, index: object, value: object) -> Any:
+    if type(x) is not DistributedArray:
+        return NotImplemented
+    if isinstance(index, str) and x.dtype.names:
+        x[index][...] = value
+        return None
+    if (items := basic_items(x, index)) is None:
+        return NotImplemented
+    if _is_element(items):
+        if (
+            not _has_ellipsis(index)
+            and not np.isscalar(value)
+            and shape_of(call.operand(value, x.dtype))
+        ):
+            return call._replace(args=(np.zeros(1, x.dtype), 0, value)).refused()
+        ELEMENT_LOOP.note(call.device)
+        items = _around(items)
+    target = view(x, items)
+    if (own := fitted(call, value, x, target.shape)) is None:
+        return NotImplemented
+    assign(target, own)
+    return None
+
+
+@rule(".fill")
+def _fill(call: Call, x: DistributedArray, value: object) -> Any:
+    if type(x) is not DistributedArray or not np.isscalar(value):
+        return NotImplemented
+    assign(x, value)
+    return None

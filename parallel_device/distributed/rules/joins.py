@@ -1,0 +1,293 @@
+"""`concatenate` and its kin, `roll`, `pad`, `tile` and `repeat`.
+
+Along an axis that is cut, they assign slices into a new array, so each element moves at most once.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import DTypeLike
+
+from collectives.backend import along, with_length
+from parallel_device.core.arguments import arrays_in
+from parallel_device.core.types import WEAK, Axis
+from parallel_device.distributed import strides
+from parallel_device.distributed.array import DistributedArray, new_array
+from parallel_device.distributed.boxes import emptied, volume, with_interval
+from parallel_device.distributed.layout import (
+    Layout,
+    balanced,
+    default_layout,
+    layout_of,
+)
+from parallel_device.distributed.redistribute import (
+    Operand,
+    blank,
+    can_travel,
+    laid_out,
+    order_of,
+)
+from parallel_device.distributed.rules.axes import along_axes
+from parallel_device.distributed.rules.indexing import is_integer
+from parallel_device.distributed.table import Call, rule
+
+
+def _arrays(call: Call, given: object) -> list[Operand]:
+    """Empty if it isn't a list of them."""
+    items = given if isinstance(given, list | tuple) else ()
+    return [x if hasattr(x := call.operand(item), "ndim") else np.asarray(x) for item in items]
+
+
+def _is_split_along(arrays: Sequence[Operand], axes: Sequence[int]) -> bool:
+    layouts = (x._layout for x in arrays if type(x) is DistributedArray)
+    return any(not (layout.split | layout.cut).isdisjoint(axes) for layout in layouts)
+
+
+@rule("concatenate", "concat")
+def _concatenate(
+    call: Call,
+    given: object,
+    /,
+    axis: int | None = 0,
+    out: None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    casting: Any = "same_kind",
+) -> Any:
+    arrays = _arrays(call, given)
+    if axis is None:
+        arrays, axis = [x.reshape(-1) for x in arrays], 0
+    if len({x.ndim for x in arrays}) != 1 or not arrays[0].ndim:
+        return NotImplemented
+    axis = normalize_axis_index(axis, arrays[0].ndim)
+    empties = [np.empty(with_length(x.shape, axis, 0), x.dtype) for x in arrays]
+    model = np.concatenate(empties, axis, dtype=dtype, casting=casting)  # and NumPy's errors
+    ends = [0, *itertools.accumulate(x.shape[axis] for x in arrays)]
+    shape, count = with_length(model.shape, axis, ends[-1]), call.device.size
+    if not can_travel(model.dtype) or not math.prod(shape):
+        return NotImplemented
+    if len(shape) > 1 and not _is_split_along(arrays, [axis]):
+        named = {} if dtype is None else {"dtype": dtype, "casting": casting}
+        result = along_axes(
+            call, arrays, axis, lambda pieces: np.concatenate(pieces, axis, **named), may_fail=False
+        )  # type: ignore[call-overload]
+        if result is not NotImplemented:
+            return result
+    layout = balanced(shape, axis, count) if shape[axis] >= count else default_layout(shape, count)
+    result = blank(call.device, layout, model.dtype, strides.common_order([*map(order_of, arrays)]))
+    for x, start, stop in zip(arrays, ends, ends[1:]):
+        result[along(axis, start, stop)] = x
+    return result
+
+
+@rule("stack")
+def _stack(call: Call, arrays: object, axis: int = 0, out: None = None, **options: Any) -> Any:
+    if not (own := _arrays(call, arrays)):
+        return NotImplemented
+    if len({x.shape for x in own}) > 1:
+        return call.refused()
+    return np.concatenate([np.expand_dims(x, axis) for x in own], axis, **options)
+
+
+@rule("vstack", "hstack", "dstack", "column_stack")
+def _stack_by_name(call: Call, tup: object, **options: Any) -> Any:
+    if not (arrays := _arrays(call, tup)):
+        return NotImplemented
+    name = call.op.name
+    if name == "column_stack":
+        return np.concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in arrays], 1)
+    lift = {"hstack": np.atleast_1d, "vstack": np.atleast_2d, "dstack": np.atleast_3d}[name]
+    arrays = [lift(x) for x in arrays]  # type: ignore[operator]
+    axis = {"hstack": min(arrays[0].ndim - 1, 1), "vstack": 0, "dstack": 2}[name]
+    return np.concatenate(arrays, axis, **options)
+
+
+@rule("append")
+def _append(call: Call, arr: object, values: object, axis: int | None = None) -> Operand:
+    return np.concatenate(_arrays(call, [arr, values]), axis)
+
+
+@rule(np.r_.__getitem__, np.c_.__getitem__)
+def _by_indexing(call: Call, key: object) -> Any:
+    """Of arrays and numbers; slices and directives are left to NumPy."""
+    items = key if isinstance(key, tuple) else (key,)
+    if any(isinstance(item, slice | str) for item in items):
+        return NotImplemented
+    operands = [call.operand(item) for item in items]
+    dtype = np.result_type(*operands)
+    arrays = [np.asarray(x, dtype) if type(x) in WEAK else x for x in operands]
+    if call.op.name == "r_":
+        return np.concatenate([np.atleast_1d(x) for x in arrays])
+    return np.concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in arrays], -1)
+
+
+@rule("block")
+def _block(call: Call, arrays: object) -> Any:
+    def leaves(item: object, depth: int) -> list[tuple[object, int]]:
+        if type(item) is not list:
+            return [(item, depth)]
+        return [leaf for each in item or [()] for leaf in leaves(each, depth + 1)]
+
+    found, depths = zip(*leaves(arrays, 0))
+    if len(set(depths)) > 1 or not depths[0] or tuple in map(type, found):
+        return NotImplemented
+    ndim = max(depths[0], *map(np.ndim, found))
+
+    def joined(item: Any, left: int) -> Operand:
+        if left:
+            return np.concatenate([joined(each, left - 1) for each in item], -left)
+        (x,) = _arrays(call, [item])
+        return x[(None,) * (ndim - x.ndim)]
+
+    return joined(arrays, depths[0])
+
+
+@rule("roll")
+def _roll(call: Call, a: Operand, shift: Any, axis: Any = None) -> Any:
+    if type(a) is not DistributedArray:
+        return NotImplemented
+    if axis is None:
+        return np.roll(a.ravel(), shift, 0).reshape(a.shape) if a.ndim > 1 else np.roll(a, shift, 0)
+    axes = normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)
+    shifts, totals = np.asarray(shift), [0] * a.ndim
+    if shifts.ndim > 1 or shifts.dtype.kind not in "iu":
+        return NotImplemented
+    for step, own in np.broadcast(shifts, axes):
+        totals[own] = (totals[own] + int(step)) % a.shape[own]
+    if a._layout.cut.isdisjoint(axes):
+        local = call.on_pieces(
+            (a._local, tuple(totals[own] for own in set(axes)), tuple(set(axes))), {}
+        )
+        return new_array(local, a._layout, strides.in_order(a.shape, a.itemsize, a._order))
+    result = blank(call.device, a._layout, a.dtype, a._order)
+    halves = [
+        [(slice(step, None), slice(-step)), (slice(step), slice(-step, None))]
+        if step
+        else [(slice(None),) * 2]
+        for step in totals
+    ]
+    for block in itertools.product(*halves):
+        target, source = zip(*block)
+        result[target] = a[source]
+    return result
+
+
+@rule("fft.fftshift", "fft.ifftshift")
+def _fftshift(call: Call, x: Operand, axes: Axis = None) -> Operand:
+    axes = (
+        tuple(range(x.ndim))
+        if axes is None
+        else normalize_axis_tuple(axes, x.ndim, allow_duplicate=True)
+    )
+    sign = 1 if call.op.name == "fftshift" else -1
+    return np.roll(x, [sign * (x.shape[axis] // 2) for axis in axes], axes)
+
+
+def _padded_layout(layout: Layout, widths: list[list[int]]) -> Layout:
+    """The outer pieces grow, so the old elements stay where they are."""
+    shape = tuple(n + sum(own) for n, own in zip(layout.shape, widths))
+    if any(4 * sum(widths[axis]) > layout.shape[axis] for axis in layout.cut):
+        return default_layout(shape, len(layout.boxes))
+    boxes = []
+    for box in layout.boxes:
+        facts = zip(box, widths, layout.shape, shape)
+        own = tuple(
+            (a and a + before, new if b == n else b and b + before)
+            for (a, b), (before, _), n, new in facts
+        )
+        boxes.append(own if volume(box) else emptied(own))
+    return layout_of(shape, boxes, layout.split)
+
+
+def _pad_sources(mode: str, before: int, after: int, length: int) -> tuple[slice, slice]:
+    """Which of an axis's old elements go before them, and which after."""
+    if mode == "edge":
+        return slice(0, 1), slice(length - 1, length)
+    if mode == "wrap":
+        return slice(length - before, length), slice(0, after)
+    skip = mode == "reflect"
+    last = length - 1 - skip
+    return slice(before - 1 + skip, 0 if skip else None, -1), slice(
+        last, last - after if after <= last else None, -1
+    )
+
+
+@rule("pad")
+def _pad(call: Call, array: Operand, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
+    if (
+        type(array) is not DistributedArray
+        or not isinstance(mode, str)
+        or isinstance(pad_width, dict)
+    ):
+        return NotImplemented
+    if DistributedArray in map(type, arrays_in((pad_width, options), [])):
+        return NotImplemented
+    given = np.asarray(pad_width)
+    if given.dtype.kind != "i" or given.ndim > 2 or (given < 0).any():
+        return NotImplemented
+    widths = np.broadcast_to(given, (array.ndim, 2)).tolist()
+    axes = [axis for axis, own in enumerate(widths) if any(own)]
+    moves = mode in ("edge", "wrap", "reflect", "symmetric") and not options
+    short = all(
+        max(own) < n or mode == "edge" or not any(own) for own, n in zip(widths, array.shape)
+    )
+    if not (moves and short) and not (mode == "constant" and options.keys() <= {"constant_values"}):
+        return along_axes(
+            call, [array], tuple(axes), lambda pieces: np.pad(pieces[0], widths, mode, **options)
+        )
+    fills = np.broadcast_to(np.asarray(options.get("constant_values", 0)), (array.ndim, 2))
+    order = tuple(range(array.ndim))[::-1] if array.flags.fnc else ()
+    result = blank(call.device, _padded_layout(array._layout, widths), array.dtype, order)
+    inner = [slice(before, before + n) for (before, _), n in zip(widths, array.shape)]
+    result[tuple(inner)] = array
+    for axis in axes:  # each spans what the earlier ones have filled
+        (before, after), length = widths[axis], array.shape[axis]
+        band = result[(*[slice(None)] * (axis + 1), *inner[axis + 1 :])]
+        old, leading = band[along(axis, before, before + length)], (slice(None),) * axis
+        sides = along(axis, 0, before), along(axis, before + length, before + length + after)
+        for side, width, fill, source in zip(
+            sides, widths[axis], fills[axis], _pad_sources(mode, before, after, length)
+        ):
+            if width:
+                band[side] = fill if mode == "constant" else old[(*leading, source)]
+    return result
+
+
+@rule("repeat")
+def _repeat(call: Call, a: Operand, repeats: Any, axis: int | None = None) -> Any:
+    """With one count, each piece grows where it is."""
+    if type(a) is not DistributedArray or not is_integer(repeats) or repeats < 1:
+        return NotImplemented
+    x, axis = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    count = operator.index(repeats)
+    boxes = (
+        with_interval(box, axis, *(count * bound for bound in box[axis])) for box in x._layout.boxes
+    )
+    layout = layout_of(with_length(x.shape, axis, count * x.shape[axis]), boxes, x._layout.split)
+    return new_array(x._local.repeat(count, axis), layout)
+
+
+@rule("tile", grows=True)
+def _tile(call: Call, A: object, reps: Any) -> Any:
+    (x,), counts = _arrays(call, [A]), np.atleast_1d(np.asarray(reps))
+    if (
+        counts.ndim > 1
+        or counts.dtype.kind not in "iu"
+        or (counts < 1).any()
+        or not can_travel(x.dtype)
+    ):
+        return NotImplemented
+    ndim = max(x.ndim, len(counts))
+    x, times = x[(None,) * (ndim - x.ndim)], [1] * (ndim - len(counts)) + counts.tolist()
+    if not call.is_large((*x.shape, *times)):
+        return NotImplemented
+    paired = tuple(length for pair in zip(times, x.shape) for length in pair)
+    copies = np.broadcast_to(x[(None, slice(None)) * ndim], paired)
+    layout = default_layout(paired, call.device.size)
+    result = new_array(laid_out(call.device, copies, layout)._local.copy(), layout)
+    return result.reshape([count * length for count, length in zip(times, x.shape)])

@@ -1,0 +1,170 @@
+"""The table of rules, each of which keeps some calls distributed.
+
+A rule is called as `rule(call, *args, **kwargs)`, with the arguments of NumPy's function; `out` has
+been taken away, unless the op is an elementwise ufunc. It returns NotImplemented for a call that it
+can't do, which then goes to the next rule, and at last to the gather fallback. So does a call whose
+arguments don't fit the rule's signature. Every process must decide alike: by shapes, dtypes and
+layouts, and never by what its own pieces hold.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Hashable
+from enum import Enum
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from collectives.backend import Shape, host_array, on_gpu, refuse_mask
+from parallel_device.core.arguments import arrays_in, substitute
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.dispatch import apply
+from parallel_device.core.numpy_ops import function_op, keys_of
+from parallel_device.core.op import Op
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import WEAK, Args, Kwargs, PyTree
+from parallel_device.distributed.agreement import agreed
+from parallel_device.distributed.array import DistributedArray, stand_in
+from parallel_device.distributed.primitives import complain_if
+from parallel_device.distributed.redistribute import Operand, local_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+Rule = Callable[..., Any]
+
+RULES: dict[Hashable, list[Rule]] = {}
+# Those that can make a large result of small operands. They are also called with none distributed.
+GROWING: dict[Hashable, list[Rule]] = {}
+
+
+class Every(Enum):
+    """Keys that stand for every ufunc of a kind, or for one method of every ufunc."""
+
+    ELEMENTWISE, GENERALISED = "elementwise", "generalised"
+    REDUCE, ACCUMULATE, REDUCEAT, OUTER, AT = "reduce", "accumulate", "reduceat", "outer", "at"
+
+
+class Call(NamedTuple):
+    """One call of an op."""
+
+    op: Op
+    device: BaseParallelDevice
+    args: Args
+    kwargs: Kwargs
+    large_from: float  # a result of this many elements is distributed; 0 if an operand is
+
+    def is_large(self, shape: Shape) -> bool:
+        return bool(shape) and math.prod(shape) >= max(self.large_from, 1)
+
+    def is_varying(self, operands: list[Operand]) -> bool:
+        """Whether one of its tensors is, or its generator has a stream for each device."""
+        streams = self.args[0] if self.op.stateful else None
+        return (type(streams) is PerDevice and streams.varying) or any(
+            type(x) is ParallelTensor and not x.replicated for x in operands
+        )
+
+    def on_pieces(self, args: Args, kwargs: Kwargs, may_fail: bool = False) -> PyTree:
+        """The same op, on each device's own arguments. See `agreed` for `may_fail`."""
+        with agreed(self.device, may_fail):
+            return apply(self.op, args, kwargs, self.device)
+
+    def on_stand_ins(self) -> Any:
+        """The call with no data: for a view's shape, or for NumPy's error about the arguments."""
+        args, kwargs = substitute((self.args, self.kwargs), stand_in)
+        return self.op.function(*args, **kwargs)
+
+    def refused(self) -> Any:
+        """For arguments that don't fit together. If NumPy takes them after all, the call goes on
+        to the fallback."""
+        self.on_stand_ins()
+        return NotImplemented
+
+    @property
+    def ufunc(self) -> np.ufunc:
+        """The one whose method this is."""
+        return self.op.function.__self__  # type: ignore[attr-defined]
+
+    def complain_if(self, flags: Operand, kind: type[Exception], text: str) -> None:
+        """NumPy's warning or error, if any of these is set."""
+        with agreed(self.device, may_fail=not issubclass(kind, Warning)):
+            apply(complain_if, (local_of(flags), kind, text), device=self.device)
+
+    def operand(self, value: object, dtype: np.dtype | None = None) -> Operand:
+        """An argument as an array of some kind, or a number."""
+        kind = type(value)
+        if kind in _OPERANDS or isinstance(value, np.generic) or on_gpu(value):
+            return value
+        if issubclass(kind, (list, tuple)) and arrays_in(value, []):
+            return self.device.apply(function_op(np.array), (value,), {}, self.device)
+        refuse_mask(value)
+        return host_array(value) if dtype is None else np.asarray(value, dtype)
+
+
+_OPERANDS = {*WEAK, DistributedArray, ParallelTensor, np.ndarray}
+
+
+def rule(*names: Hashable, grows: bool = False) -> Callable[[F], F]:
+    """A name is NumPy's, as `keys_of` reads it. Rules are tried in the order of their modules."""
+
+    def register(function: F) -> F:
+        for key in keys_of(names):
+            for table in (RULES, GROWING) if grows else (RULES,):
+                table.setdefault(key, []).append(function)
+        return function
+
+    return register
+
+
+def lower(call: Call, table: dict[Hashable, list[Rule]]) -> Any:
+    """The result of the first rule that takes the call; else NotImplemented."""
+    op = call.op
+    rules = table.get(op.rule_key, [])
+    if op.ufunc:
+        rules = [
+            *rules,
+            *table.get(Every.GENERALISED if op.ufunc.signature else Every.ELEMENTWISE, ()),
+        ]
+    elif type(op.rule_key) is tuple and not op.calls_back:
+        rules = [*rules, *table.get(Every(op.bare_name), ())]
+    for function in rules:
+        try:
+            result = function(call, *call.args, **call.kwargs)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise
+            continue  # the rule has no such parameter
+        if result is not NotImplemented:
+            return result
+    return NotImplemented
+
+
+@cache
+def _parameters(function: Callable[..., object]) -> tuple[list[str], Kwargs]:
+    every = inspect.signature(function).parameters.values()
+    positional = [p.name for p in every if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return positional, {p.name: p.default for p in every if p.default is not p.empty}
+
+
+class Arguments:
+    """A call's arguments by the names that they have in NumPy's `function`. A method's are its
+    function's. `given` has those that the user passed."""
+
+    def __init__(self, call: Call, function: Callable[..., object]) -> None:
+        self._call = call
+        self.names, self._defaults = _parameters(function)
+        self.given = {**dict(zip(self.names, call.args)), **call.kwargs}
+
+    def get(self, name: str, default: object = None) -> Any:
+        value = self.given.get(name, self._defaults.get(name, default))
+        return default if value is np._NoValue else value  # type: ignore[attr-defined]
+
+    def has(self, name: str) -> bool:
+        return name in self.names or name in self._defaults
+
+    def with_values(self, changes: Kwargs) -> tuple[Args, Kwargs]:
+        """The call's `args` and `kwargs`, with these in place of what it had."""
+        count = len(self._call.args)
+        args = [changes.get(name, arg) for name, arg in zip(self.names, self._call.args)]
+        named = {k: v for k, v in changes.items() if k not in self.names[:count]}
+        return (*args, *self._call.args[len(args) :]), {**self._call.kwargs, **named}

@@ -1,0 +1,110 @@
+"""A distributed array in a checkpoint: one copy of each piece, in a data file of its device's.
+
+A piece is stored in C order, with a CRC-32 for each of its slabs. So a reader can take only the
+slabs that it needs, and still check every byte that it takes.
+"""
+
+import zlib
+from collections.abc import Sequence
+from typing import IO
+
+import numpy as np
+
+from collectives.backend import dtypes, to_host
+from parallel_device.core.types import Json
+from parallel_device.distributed.array import DistributedArray
+from parallel_device.distributed.boxes import (
+    Box,
+    as_slices,
+    intersection,
+    lengths,
+    slabs,
+    slices_within,
+    volume,
+)
+from parallel_device.distributed.layout import Layout, balanced, default_layout, layout_of
+from parallel_device.storage import datafile
+from parallel_device.storage.access import BLOCK_BYTES, Location, fill
+
+
+def _slab_length(dtype: np.dtype) -> int:
+    return max(BLOCK_BYTES // dtype.itemsize, 1)
+
+
+def describe(x: DistributedArray) -> Json:
+    """What its leaf in the manifest says of its layout."""
+    layout = x._layout
+    facts = {"shape": layout.shape, "boxes": layout.boxes, "split": sorted(layout.split)}
+    return {**facts, "slab": _slab_length(x.dtype)}
+
+
+def write(file: IO[bytes], pieces: Sequence[tuple[str, np.ndarray]]) -> Json:
+    """Returns the file's entry for the manifest."""
+    entry = datafile.write(file, pieces, c_order=True)
+    for name, piece in pieces:
+        host = to_host(piece)
+        own = slabs(host.shape, _slab_length(host.dtype))
+        checksums = [zlib.crc32(dtypes.as_bytes(host[as_slices(slab)]).data) for slab in own]
+        entry["members"][name]["slab_crc32"] = checksums
+    return entry
+
+
+def saved_layout(leaf: Json) -> Layout:
+    shape = tuple(leaf["shape"])
+    boxes = [tuple((start, stop) for start, stop in box) for box in leaf["boxes"]]
+    for box in boxes:
+        for (start, stop), length in zip(box, shape, strict=True):
+            if {type(start), type(stop), type(length)} != {int} or not 0 <= start <= stop <= length:
+                raise ValueError(f"tree{leaf['path']} has a box outside its shape")
+    layout = layout_of(shape, boxes, (range(len(shape))[axis] for axis in leaf["split"]))
+    if sum(map(volume, layout.holders)) != layout.size:
+        raise ValueError(f"the boxes of tree{leaf['path']} don't cover it")
+    return layout
+
+
+def layout_for(saved: Layout, count: int) -> Layout:
+    """The saved one; or, on another number of devices, even pieces along its first split axis."""
+    if len(saved.boxes) == count:
+        return saved
+    if saved.split:
+        return balanced(saved.shape, min(saved.split), count)
+    return default_layout(saved.shape, count)
+
+
+def _read_into(
+    file: IO[bytes], member: Json, cell: Box, slab_length: int, parts: list[tuple[Box, np.ndarray]]
+) -> None:
+    dtype = parts[0][1].dtype
+    position = member["offset"] + member["size"] - volume(cell) * dtype.itemsize
+    for slab, checksum in zip(slabs(lengths(cell), slab_length), member["slab_crc32"], strict=True):
+        box = tuple((a + start, b + start) for (a, b), (start, _) in zip(slab, cell))
+        if wanted := [(own, part) for own, part in parts if volume(intersection(own, box))]:
+            values = np.empty(lengths(box), dtype)
+            file.seek(position)
+            fill(file, data := dtypes.as_bytes(values))
+            if zlib.crc32(data.data) != checksum:
+                raise ValueError("the checksum of a slab is wrong")
+            for own, part in wanted:
+                shared = intersection(own, box)
+                part[slices_within(shared, own)] = values[slices_within(shared, box)]
+        position += volume(slab) * dtype.itemsize
+
+
+def files_needed(leaf: Json, entries: list[Json], boxes: Sequence[Box]) -> dict[Box, Json]:
+    """The entries of the files that have a part of these boxes, by the cell that each has."""
+    return {
+        cell: entries[ranks[0]]
+        for cell, ranks in saved_layout(leaf).holders.items()
+        if any(volume(intersection(box, cell)) for box in boxes)
+    }
+
+
+def read(
+    folder: Location, leaf: Json, entries: list[Json], boxes: Sequence[Box], dtype: np.dtype
+) -> list[np.ndarray]:
+    """These boxes of a saved array. `entries` are those of each saving device's file."""
+    parts = [(box, np.empty(lengths(box), dtype)) for box in boxes]
+    for cell, entry in files_needed(leaf, entries, boxes).items():
+        with datafile.opened(folder, entry["name"], entry) as file:
+            _read_into(file, entry["members"][leaf["name"]], cell, leaf["slab"], parts)
+    return [part for _, part in parts]
