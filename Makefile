@@ -69,7 +69,8 @@ bench: .venv/ready .venv-openmpi/ready .venv-intel/ready
 .venv/ready: PACKAGES = -e ".[mpich,dev]"
 .venv-openmpi/ready: PACKAGES = -e ".[openmpi]" pytest pytest-mpi hypothesis
 .venv-intel/ready: PACKAGES = -e . impi-rt
-.venv-long/ready: PACKAGES = -e ".[mpich,dev]" cupy-cuda13x nvidia-nccl-cu13 "moto[server]" s3fs
+.venv-long/ready: PACKAGES = -e ".[mpich,dev]" cupy-cuda13x nvidia-nccl-cu13 "moto[server]" s3fs \
+    xarray h5py zarr pandas pyarrow
 %/ready: $(SOURCES)
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet --disable-pip-version-check $(PACKAGES)

@@ -43,6 +43,7 @@ from parallel_device.spmd.communication import (
 from parallel_device.spmd.exact_sum import exact_sum
 from parallel_device.spmd.point_to_point import recv, send
 from parallel_device.storage.saving import save
+from parallel_device.storage.storing import store
 from parallel_device.tracing.function import function
 
 __all__ = [
@@ -77,6 +78,7 @@ __all__ = [
     "send",
     "shift",
     "stop_gradient",
+    "store",
     "value_and_grad",
     "vjp",
 ]

@@ -206,9 +206,11 @@ class ParallelDevice(BaseParallelDevice):
         """A Generator with an independent stream on each device, set by its id and the seed."""
         return generators.independent(self._in_lockstep(), seed)
 
-    def load(self, url: Url, *, reshard_axis: int | None = None) -> PyTree:
-        """What `par.save` stored. Varying leaves need `reshard_axis` on another size of device."""
-        return loading.load(self._in_lockstep(), url, reshard_axis)
+    def load(self, url: Url, *, reshard_axis: PyTree = None, like: PyTree = None) -> PyTree:
+        """What `par.save` stored. On another size of device, varying leaves need `reshard_axis`:
+        one axis, or a nest of them. `like` is a nest that gives the layouts, the containers'
+        classes, and which leaves are one array. Collective."""
+        return loading.load(self._in_lockstep(), url, reshard_axis, like)
 
     def read(self, url: Url, axis: int = 0) -> PyTree:
         """`shard(np.load(url), axis)`, with each device reading only its part of the file."""

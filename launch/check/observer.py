@@ -156,7 +156,12 @@ class Observer(Layer):
 
     def audit(self, event: str, arguments: Args) -> None:
         """A hook for `sys.addaudithook`: notes the files that the script opens for writing."""
-        if event != "open" or isinstance(arguments[0], int) or not arguments[2] & os.O_ACCMODE:
+        opens = (
+            event == "open" and not isinstance(arguments[0], int) and arguments[2] & os.O_ACCMODE
+        )
+        if not (opens or event == "parallel_device.wrote") or str(arguments[0]).endswith(
+            ".partial"
+        ):
             return
         frame, path = sys._getframe(1), os.path.abspath(os.fsdecode(arguments[0]))
         while frame.f_back is not None:

@@ -43,7 +43,7 @@ def from_tensors(call: Call, operands: list[ParallelTensor], always: bool) -> Py
         ):
             return x
         is_view = x._storage is not None and any(x._storage is y._storage for y in operands)
-        return x if is_view or not can_travel(x.dtype) else laid_out(device, x)
+        return x if is_view or not can_travel(x.dtype, device) else laid_out(device, x)
 
     with setting(CURRENT, None):
         if call.is_varying(operands):
@@ -69,7 +69,11 @@ def from_host_values(call: Call) -> PyTree:
         def place(x: object) -> object:
             if type(x) is np.ndarray and any(owner(x) is each for each in given):
                 return x
-            if type(x) is np.ndarray and call.is_large(x.shape) and can_travel(x.dtype):
+            if (
+                type(x) is np.ndarray
+                and call.is_large(x.shape)
+                and can_travel(x.dtype, call.device)
+            ):
                 return laid_out(call.device, x)
             return to_device(call.device, x, [])
 

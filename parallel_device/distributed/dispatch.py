@@ -17,7 +17,7 @@ from parallel_device.core.distributed_base import mixing_error
 from parallel_device.core.op import Op
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import WEAK, Args, Kwargs
-from parallel_device.distributed import rules  # noqa: F401  (fills the table)
+from parallel_device.distributed import algorithms, rules  # noqa: F401  (they fill the table)
 from parallel_device.distributed.agreement import is_strict
 from parallel_device.distributed.array import REUSING, DistributedArray, new_array
 from parallel_device.distributed.automatic import as_text, from_tensors

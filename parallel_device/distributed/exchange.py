@@ -44,7 +44,6 @@ class Route(NamedTuple):
     held: list[Slices | None]  # for each local device: where its own piece has all of its box
     all_held: bool  # every device's has
     crosses: bool  # some device needs another's elements
-    largest: int  # of the local boxes
 
 
 @lru_cache(4096)
@@ -64,7 +63,6 @@ def route_of(layout: Layout, region: Layout, ranks: range) -> Route:
         held[ranks.start : ranks.stop],
         None not in held,
         any(index is None and volume(want) for index, want in zip(held, region.boxes)),
-        max(volume(region.boxes[rank]) for rank in ranks),
     )
 
 
@@ -74,19 +72,19 @@ def cut(x: Array, index: Slices) -> Array:
         return x[(*index, ...)]
 
 
-def _carry(
+def carry(
     device: BaseParallelDevice,
-    route: Route,
     note: str,
     sends: list[Piece],
     receives: list[Piece],
+    crosses: bool,
 ) -> None:
     """Fill `receives`. Pieces between local devices are copied on their threads, unless the
-    backend or the profile must see them."""
+    backend or the profile must see them. `crosses`: any piece in the job changes device."""
     ranks = device.local_ids
     near = ranks if device.calls_numpy_directly else ()
     copied = {(s, d): x for s, d, x in sends if s == d or (s in near and d in near)}
-    if route.crosses and (device.size > device.count or not near):
+    if crosses and (device.size > device.count or not near):
         transfers = [
             Transfer(
                 [piece for piece in sends if piece.source == rank and piece[:2] not in copied],
@@ -102,7 +100,7 @@ def _carry(
             if dest == ranks[index] and (source, dest) in copied:
                 assign(target, copied[source, dest])
 
-    device.on_each(copy, route.largest >= THREADED_FROM)
+    device.on_each(copy, sum(piece.array.size for piece in receives) >= THREADED_FROM)
 
 
 def _note(x: Array, layout: Layout, region: Layout) -> str:
@@ -128,7 +126,7 @@ def exchange(device: BaseParallelDevice, rows: Sequence[Row]) -> list[Array]:
             sends.append(Piece(source, dest, cut(rows[source - first][0], taken)))
         if dest in device.local_ids and kept[dest - first] is None:
             receives.append(Piece(source, dest, cut(results[dest - first], placed)))
-    _carry(device, route, _note(x, layout, region), sends, receives)
+    carry(device, _note(x, layout, region), sends, receives, route.crosses)
     return results
 
 
@@ -152,7 +150,7 @@ def exchange_back(device: BaseParallelDevice, rows: Sequence[Row]) -> list[Array
             places.append(place := cut(totals[source - first], taken))
             arrival = device.local_devices[source - first].empty(place.shape, g.dtype)
             receives.append(Piece(dest, source, arrival))
-    _carry(device, route, f"{_note(g, layout, region)}, and back", sends, receives)
+    carry(device, f"{_note(g, layout, region)}, and back", sends, receives, route.crosses)
     for place, piece in zip(places, receives):
         with device_of_array(place).scope():
             place += piece.array

@@ -91,7 +91,11 @@ class Gathered:
                 view = on_every_device(value, x._access.writeable)
                 view._memory = self._mirrors[key]._memory
                 return view
-        return laid_out(value._device, value) if value.ndim and can_travel(value.dtype) else value
+        return (
+            laid_out(value._device, value)
+            if value.ndim and can_travel(value.dtype, value._device)
+            else value
+        )
 
 
 def _write_back(x: DistributedArray, tensor: ParallelTensor) -> None:

@@ -41,8 +41,11 @@ def order_of(x: Operand) -> Order:
     return strides.memory_order(part.shape, part.strides) if getattr(part, "ndim", 0) else ()
 
 
-def can_travel(dtype: np.dtype) -> bool:
-    """Python objects, and strings that point into a heap, can't be sent as their bytes."""
+def can_travel(dtype: np.dtype, device: BaseParallelDevice | None = None) -> bool:
+    """Python objects, and strings that point into a heap, can't be sent as their bytes. A GPU
+    holds only numbers."""
+    if device is not None and device.gpus:
+        return dtypes.is_numeric(dtype)
     return not dtype.hasobject and dtype.kind != "T" and dtype.itemsize > 0
 
 

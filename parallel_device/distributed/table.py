@@ -104,13 +104,15 @@ class Call(NamedTuple):
 _OPERANDS = {*WEAK, DistributedArray, ParallelTensor, np.ndarray}
 
 
-def rule(*names: Hashable, grows: bool = False) -> Callable[[F], F]:
-    """A name is NumPy's, as `keys_of` reads it. Rules are tried in the order of their modules."""
+def rule(*names: Hashable, grows: bool = False, first: bool = False) -> Callable[[F], F]:
+    """A name is NumPy's, as `keys_of` reads it. A name's rules are tried in the order in which they
+    were declared, unless one is to come `first`."""
 
     def register(function: F) -> F:
         for key in keys_of(names):
             for table in (RULES, GROWING) if grows else (RULES,):
-                table.setdefault(key, []).append(function)
+                own = table.setdefault(key, [])
+                own.insert(0 if first else len(own), function)
         return function
 
     return register

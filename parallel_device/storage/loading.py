@@ -8,23 +8,34 @@ from typing import Any
 import numpy as np
 
 from collectives.backend import along, dtypes, integer, split_bounds, with_length
-from parallel_device.core import pytree_json
+from parallel_device.core import pytree, pytree_json
+from parallel_device.core.arguments import substitute
 from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.context import CURRENT, setting
+from parallel_device.core.dispatch import device_of
 from parallel_device.core.results import freeze
 from parallel_device.core.state import PerDevice
 from parallel_device.core.tensor import new_tensor
 from parallel_device.core.types import Json, Part, PyTree
 from parallel_device.distributed import dispatch
 from parallel_device.distributed.array import DistributedArray, new_array
+from parallel_device.distributed.redistribute import local_of
 from parallel_device.spmd.generators import Generator
 from parallel_device.storage import datafile, manifest, pieces, values
 from parallel_device.storage.access import NOT_SHARED, Location, Url, together
+from parallel_device.storage.fitting import axis_for, fitted, require_equal
+from parallel_device.storage.models import Refused, axes_by_leaf, models_by_leaf, with_containers_of
 
 MOST_ATTEMPTS = 100
 
 
-class Refused(ValueError):
-    """The checkpoint is whole, but doesn't suit this device."""
+class Wishes:
+    """What the caller asks of each stored array, by its name."""
+
+    def __init__(self, tree: Json, reshard_axis: PyTree, like: PyTree) -> None:
+        self.models = models_by_leaf(tree, like)
+        axes = axes_by_leaf(tree, reshard_axis)
+        self.axes = {name: axis_for(self.models.get(name), axis) for name, axis in axes.items()}
 
 
 def _read(folder: Location, entry: Json) -> Iterable[tuple[str, np.ndarray]]:
@@ -74,7 +85,7 @@ class Resharding:
 
 
 def _varying_parts(
-    device: BaseParallelDevice, folder: Location, saved: Json, axis: int | None
+    device: BaseParallelDevice, folder: Location, saved: Json, wishes: Wishes
 ) -> dict[str, list[np.ndarray]]:
     """By name, each local component of the varying tensors."""
     entries = saved["devices"]
@@ -90,10 +101,10 @@ def _varying_parts(
                 f"carried over: it {sizes}. Load it on {len(entries)}, or save a seed instead."
             )
         if leaf.get("varying"):
-            if axis is None:
+            if (axis := wishes.axes[leaf["name"]]) is None:
                 raise Refused(
                     f"tree{leaf['path']} varies across devices; it {sizes}. Pass reshard_axis to "
-                    "join the pieces along that axis and split them again."
+                    "join the pieces along that axis and split them again; it may be a nest."
                 )
             plans[leaf["name"]] = Resharding(device, leaf, entries, axis)
     for number, entry in enumerate(entries):
@@ -111,17 +122,27 @@ def _typed(array: np.ndarray, leaf: Json) -> Part:
 
 
 def _distributed(
-    device: BaseParallelDevice, folder: Location, saved: Json, leaf: Json, dtype: np.dtype
+    device: BaseParallelDevice,
+    folder: Location,
+    saved: Json,
+    leaf: Json,
+    dtype: np.dtype,
+    model: object,
 ) -> DistributedArray:
     dispatch.enable(device)
     layout = pieces.layout_for(pieces.saved_layout(leaf), device.size)
+    if type(model) is DistributedArray and model.shape == layout.shape:
+        layout = model._layout
     arrays = pieces.read(folder, leaf, saved["pieces"], layout.local_boxes(device), dtype)
     parts = [local.put(array) for local, array in zip(device.local_devices, arrays)]
     return new_array(new_tensor(device, parts, True), layout)
 
 
-def _restore(device: BaseParallelDevice, folder: Location, saved: Json, axis: int | None) -> Any:
-    varying = _varying_parts(device, folder, saved, axis)
+def _restore(
+    device: BaseParallelDevice, folder: Location, saved: Json, wishes: Wishes
+) -> list[Any]:
+    """The leaves, in order, of the kinds that were saved."""
+    varying = _varying_parts(device, folder, saved, wishes)
     shared = dict(_read(folder, saved["shared"]))
 
     def restore(leaf: Json) -> Part:
@@ -142,7 +163,12 @@ def _restore(device: BaseParallelDevice, folder: Location, saved: Json, axis: in
             return _typed(shared.pop(leaf["name"]), leaf)
         if kind == "distributed":
             return _distributed(
-                device, folder, saved, leaf, _typed(shared.pop(leaf["name"]), leaf).dtype
+                device,
+                folder,
+                saved,
+                leaf,
+                _typed(shared.pop(leaf["name"]), leaf).dtype,
+                wishes.models.get(leaf["name"]),
             )
         if kind != "tensor":
             raise ValueError(f"it has a leaf of the unknown kind {kind!r}")
@@ -156,40 +182,78 @@ def _restore(device: BaseParallelDevice, folder: Location, saved: Json, axis: in
         return freeze(tensor) if leaf["scalar"] else tensor
 
     try:
-        return pytree_json.decode(saved["tree"], restore)
+        return [restore(leaf) for leaf in pytree_json.leaves_of(saved["tree"])]
+    except manifest.MALFORMED as error:
+        raise manifest.damaged(folder, error) from None
+
+
+def _require_well_formed(folder: Location, tree: Json) -> None:
+    try:
+        pytree_json.decode(tree, lambda leaf: None)
     except manifest.MALFORMED as error:
         raise manifest.damaged(folder, error) from None
 
 
 def _restore_checked(
-    device: BaseParallelDevice, folder: Location, saved: Json, axis: int | None
-) -> PyTree:
+    device: BaseParallelDevice, folder: Location, saved: Json, reshard_axis: PyTree, like: PyTree
+) -> tuple[list[Any], Wishes]:
     entries = saved["devices"]
     ranks = device.local_ids if len(entries) == device.size else range(len(entries))
     own = [files[rank] for files in (entries, saved["pieces"]) if files for rank in ranks]
     try:
         with folder.holding([entry["name"] for entry in (saved["shared"], *own) if entry["name"]]):
-            return _restore(device, folder, saved, axis)
+            _require_well_formed(folder, saved["tree"])
+            wishes = Wishes(saved["tree"], reshard_axis, like)
+            return _restore(device, folder, saved, wishes), wishes
     except Refused as refusal:
         raise ValueError(str(refusal)) from None
     except (KeyError, TypeError, AttributeError, IndexError, RecursionError) as error:
         raise manifest.damaged(folder, error) from None
 
 
-def load(device: BaseParallelDevice, url: Url, reshard_axis: int | None) -> PyTree:
+def _built(
+    device: BaseParallelDevice, tree: Json, leaves: list[Any], wishes: Wishes, like: PyTree
+) -> PyTree:
+    """The nest, once every process has read its part."""
+    firsts: dict[int, tuple[Any, str]] = {}  # by the id of a model
+    leaves.reverse()
+
+    def finish(leaf: Json) -> Any:
+        x, name = leaves.pop(), leaf.get("name", "")
+        if (model := wishes.models.get(name)) is None:
+            return x
+        x = fitted(device, x, model, wishes.axes[name], leaf["path"])
+        first, path = firsts.setdefault(id(model), (x, leaf["path"])) if model.ndim else (x, "")
+        if first is not x:
+            require_equal(device, first, x, (path, leaf["path"]))
+        return first
+
+    with setting(CURRENT, None):
+        return with_containers_of(like, pytree_json.decode(tree, finish))
+
+
+def _require_valid(device: BaseParallelDevice, reshard_axis: PyTree, like: PyTree) -> None:
+    substitute(
+        reshard_axis,
+        lambda axis: axis is None or isinstance(axis, dict) or integer(axis, "reshard_axis"),
+    )
+    device_of([local_of(x) for x in pytree.flatten(like)[0]], device)
+
+
+def load(device: BaseParallelDevice, url: Url, reshard_axis: PyTree, like: PyTree) -> PyTree:
     """A save may replace the checkpoint meanwhile, and remove its files. So a failure counts only
     if the manifest is still the same; otherwise the load starts again."""
-    found: list[Any] = []  # the folder, its manifest and the axis
-    trees: list[PyTree] = []
+    found: list[Any] = []  # the folder and its manifest
+    read: list[Any] = []  # the leaves and the wishes
 
     def find() -> str:
-        axis = None if reshard_axis is None else integer(reshard_axis, "reshard_axis")
+        _require_valid(device, reshard_axis, like)
         folder = Location(url)
-        found[:] = [folder, manifest.read(folder), axis]
+        found[:] = [folder, manifest.read(folder)]
         return found[1]["sha256"]
 
     def restore() -> None:
-        trees[:] = [_restore_checked(device, *found)]
+        read[:] = _restore_checked(device, found[0], found[1], reshard_axis, like)
 
     look = partial(together, device, "device.load", find, f"reshard_axis={reshard_axis}")
     versions = look()
@@ -200,10 +264,14 @@ def load(device: BaseParallelDevice, url: Url, reshard_axis: int | None) -> PyTr
                     f"The processes see different checkpoints at {found[0].url}. {NOT_SHARED}"
                 )
             together(device, "device.load's data", restore, own_files=True)
-            return trees[0]
         except (OSError, ValueError):
             if device.comm.failed or versions == (versions := look()):
                 raise
+        else:
+            try:
+                return _built(device, found[1]["tree"], read[0], read[1], like)
+            except Refused as refusal:
+                raise ValueError(str(refusal)) from None
     raise OSError(
         f"The checkpoint at {found[0].url} was replaced {MOST_ATTEMPTS} times while it was being "
         "loaded. Save less often, or to a new folder each time."

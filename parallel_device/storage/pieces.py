@@ -4,6 +4,7 @@ A piece is stored in C order, with a CRC-32 for each of its slabs. So a reader c
 slabs that it needs, and still check every byte that it takes.
 """
 
+import itertools
 import zlib
 from collections.abc import Sequence
 from typing import IO
@@ -57,7 +58,9 @@ def saved_layout(leaf: Json) -> Layout:
             if {type(start), type(stop), type(length)} != {int} or not 0 <= start <= stop <= length:
                 raise ValueError(f"tree{leaf['path']} has a box outside its shape")
     layout = layout_of(shape, boxes, (range(len(shape))[axis] for axis in leaf["split"]))
-    if sum(map(volume, layout.holders)) != layout.size:
+    lines = [sorted({cell[axis] for cell in layout.holders}) for axis in range(len(shape))]
+    apart = all(a[1] <= b[0] for line in lines for a, b in itertools.pairwise(line))
+    if not apart or sum(map(volume, layout.holders)) != layout.size:
         raise ValueError(f"the boxes of tree{leaf['path']} don't cover it")
     return layout
 

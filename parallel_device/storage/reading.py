@@ -66,7 +66,7 @@ def _header(source: Location, file: IO[bytes]) -> npy.Header:
         raise ValueError(f"{source.url} can't be read: {error}.") from None
 
 
-def _read_part(file: IO[bytes], header: npy.Header, axis: int, start: int, stop: int) -> np.ndarray:
+def read_part(file: IO[bytes], header: npy.Header, axis: int, start: int, stop: int) -> np.ndarray:
     """In the file's order the array is rows, and the part is the same stretch of each row."""
     shape = header.shape[::-1] if header.fortran else header.shape
     axis = len(shape) - 1 - axis if header.fortran else axis
@@ -107,7 +107,7 @@ def read(device: BaseParallelDevice, url: Url, axis: int) -> ParallelTensor:
             chosen = axis_in(axis, len(header.shape), "axis")
             for rank, local in zip(device.local_ids, device.local_devices):
                 bounds = split_bounds(header.shape[chosen], device.size, rank)
-                parts.append(local.put(_read_part(file, header, chosen, *bounds)))
+                parts.append(local.put(read_part(file, header, chosen, *bounds)))
         sample = _fingerprint(source, header) if device.comm.process_count > 1 else ""
         return f"{header.dtype} {header.shape} on axis {chosen}, with the hash {sample}"
 

@@ -5,6 +5,7 @@ from parallel_device.autodiff.rules.movement import scatter_back
 from parallel_device.autodiff.rules.table import CONSTANT, Pullbacks, rule, same
 from parallel_device.core.dispatch import apply
 from parallel_device.core.tensor import ParallelTensor
+from parallel_device.distributed.algorithms.dealing import Counts, dealt
 from parallel_device.distributed.exchange import exchange, exchange_back
 from parallel_device.distributed.layout import Layout
 from parallel_device.distributed.primitives import locked, own_box, with_value
@@ -26,6 +27,15 @@ def _exchange(out: Value, x: Value, layout: Layout, region: Layout, *_: bool) ->
 @rule(exchange_back, linear=True)
 def _exchange_back(out: Value, g: Value, layout: Layout, region: Layout) -> Pullbacks:
     return [(_fetch_again, layout, region)]
+
+
+def _deal_back(g: ParallelTensor, counts: Counts) -> ParallelTensor:
+    return apply(dealt, (g, counts.transposed()))
+
+
+@rule(dealt, linear=True)
+def _dealt(out: Value, x: Value, counts: Counts) -> Pullbacks:
+    return [(_deal_back, counts)]
 
 
 @rule(own_box, linear=True)

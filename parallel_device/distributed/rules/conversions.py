@@ -9,7 +9,7 @@ from parallel_device.core.arguments import arrays_in
 from parallel_device.distributed import strides
 from parallel_device.distributed.agreement import agreed
 from parallel_device.distributed.array import DistributedArray, new_array
-from parallel_device.distributed.redistribute import Operand, is_numeric
+from parallel_device.distributed.redistribute import Operand, can_travel, is_numeric
 from parallel_device.distributed.strides import Order
 from parallel_device.distributed.table import Call, rule
 
@@ -41,6 +41,8 @@ def _converted(
     # A date's unit, if none is named, depends on the texts.
     by_values = x.dtype.kind in "SU" and target.kind in "mM" and "[" not in target.str
     if target.hasobject or target.kind == "T" or target.shape or by_values:
+        return NotImplemented
+    if x._device.gpus and not can_travel(target, x._device):
         return NotImplemented
     letter = "C" if not wanted else "F" if wanted == tuple(range(x.ndim))[::-1] else "K"
     with agreed(x._device, not is_numeric(x)):
@@ -123,3 +125,14 @@ def _finite(
     if (x := _converted(a, dtype, order, None)) is not NotImplemented and x.dtype.kind in "fc":
         call.complain_if(~np.isfinite(x), ValueError, "array must not contain infs or NaNs")
     return x
+
+
+@rule("require")
+def _require(
+    call: Call, a: Operand, dtype: DTypeLike | None = None, requirements: Any = None
+) -> Any:
+    np.require(np.empty(0), None, requirements)  # NumPy's errors
+    letters = {flag[0].upper() for flag in requirements or ()}
+    if (x := _converted(a, dtype, next(iter(letters & {"C", "F"}), None), None)) is NotImplemented:
+        return NotImplemented
+    return x if all(x.flags[flag] for flag in letters & {"W", "O"}) else x.copy("A")

@@ -10,7 +10,7 @@ from parallel_device.core.state import PerDevice
 from parallel_device.distributed.array import DistributedArray, new_array
 from parallel_device.distributed.boxes import Interval
 from parallel_device.distributed.layout import Layout, layout_of
-from parallel_device.distributed.redistribute import Operand, pieces_over, shape_of
+from parallel_device.distributed.redistribute import Operand, laid_out, pieces_over, shape_of
 from parallel_device.distributed.rules.indexing import viewed
 from parallel_device.distributed.table import Call, rule
 
@@ -108,3 +108,9 @@ def _triangle(call: Call, m: Operand, k: int = 0) -> Any:
     if m.ndim == 1:
         m = np.broadcast_to(m, m.shape * 2)
     return new_array(call.on_pieces((m._local, _offsets(m, int(k), -2, -1)), {}), m._layout)
+
+
+@rule("diag_indices_from", "tril_indices_from", "triu_indices_from")
+def _indices_from(call: Call, arr: Operand, *args: object, **kwargs: object) -> tuple[Operand, ...]:
+    """They read only its shape."""
+    return tuple(laid_out(call.device, indices) for indices in call.on_stand_ins())

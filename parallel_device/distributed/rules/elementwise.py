@@ -20,7 +20,7 @@ from parallel_device.distributed.agreement import agreed, is_strict
 from parallel_device.distributed.array import REUSING, DistributedArray, is_linked, new_array
 from parallel_device.distributed.fallback import whole
 from parallel_device.distributed.layout import Layout
-from parallel_device.distributed.placement import elementwise_layout
+from parallel_device.distributed.placement import Placement, elementwise_layout
 from parallel_device.distributed.redistribute import (
     Operand,
     Patchwork,
@@ -304,6 +304,47 @@ declare("nan_to_num sinc i0 fix isposinf isneginf iscomplex isreal", "x")
 declare("interp", "x", "xp fp")
 declare("digitize", "x", "bins")
 declare("polyval", "x", "p")
+
+
+@rule("real_if_close")
+def _real_if_close(call: Call, a: Operand, tol: float = 100) -> Operand:
+    if a.dtype.kind != "c":
+        return a
+    return a.real if np.all(abs(a.imag) < (np.finfo(a.dtype).eps * tol if tol > 1 else tol)) else a
+
+
+@rule(*(f"emath.{name}" for name in "sqrt log log2 log10 arccos arcsin arctanh".split()))
+def _maybe_complex(call: Call, x: Operand) -> Operand:
+    """The whole result is complex if any element needs that."""
+    name = call.op.name
+    if x.dtype.kind != "c" and np.any(abs(x) > 1 if name.startswith("arc") else x < 0):
+        x = x.astype(np.complex64 if x.dtype.char in "fbBhH" else complex)
+    return getattr(np, name)(x)
+
+
+@rule("unravel_index")
+def _unravel_index(call: Call, indices: Operand, shape: Any, order: str = "C") -> Any:
+    if type(indices) is not DistributedArray or type(shape) is DistributedArray:
+        return NotImplemented
+    return mapped(call, [indices], lambda pieces: apply(call.op, (pieces[0], shape, order)))
+
+
+@rule("ravel_multi_index")
+def _ravel_multi_index(call: Call, multi_index: Any, dims: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(dims) is DistributedArray or (operands := operands_of(call, list(multi_index))) is None:
+        return NotImplemented
+    return mapped(
+        call, operands, lambda pieces: apply(call.op, (tuple(pieces), dims, *args), kwargs)
+    )
+
+
+@rule("vander")
+def _vander(call: Call, x: Operand, N: int | None = None, increasing: bool = False) -> Any:
+    if type(x) is not DistributedArray or x.ndim != 1 or N == 0:
+        return NotImplemented
+    placement = Placement(call.device, [(x, [0])], [0], as_it_lies=True)
+    powers = call.on_pieces((placement.pieces[0], len(x) if N is None else N, increasing), {})
+    return placement.result(powers, [0, None], keeps_order=False)
 
 
 @rule(".conj", ".conjugate")

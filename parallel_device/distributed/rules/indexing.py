@@ -36,7 +36,10 @@ class ElementLoop:
 
     def note(self, device: BaseParallelDevice) -> None:
         self.count += 1
-        if self.count >= LOOP_LENGTH and device not in self._warned:
+        if self.count < LOOP_LENGTH:
+            return
+        self.count = 0
+        if device not in self._warned:
             self._warned.add(device)
             warn(
                 "This loop takes single elements of a distributed array. That is right, but slow, "

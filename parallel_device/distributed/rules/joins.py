@@ -36,10 +36,13 @@ from parallel_device.distributed.rules.axes import along_axes
 from parallel_device.distributed.rules.indexing import is_integer
 from parallel_device.distributed.table import Call, rule
 
+MOST_ROWS = 64  # of an array that stands for a list of arrays; each row takes a step
 
-def _arrays(call: Call, given: object) -> list[Operand]:
+
+def _arrays(call: Call, given: Any) -> list[Operand]:
     """Empty if it isn't a list of them."""
-    items = given if isinstance(given, list | tuple) else ()
+    few_rows = type(given) is DistributedArray and len(given) <= MOST_ROWS
+    items = given if isinstance(given, list | tuple) or few_rows else ()
     return [x if hasattr(x := call.operand(item), "ndim") else np.asarray(x) for item in items]
 
 
@@ -291,3 +294,15 @@ def _tile(call: Call, A: object, reps: Any) -> Any:
     layout = default_layout(paired, call.device.size)
     result = new_array(laid_out(call.device, copies, layout)._local.copy(), layout)
     return result.reshape([count * length for count, length in zip(times, x.shape)])
+
+
+@rule(np.resize)
+def _resize(call: Call, a: Operand, new_shape: Any) -> Any:
+    shape = np.atleast_1d(np.asarray(new_shape)).tolist()
+    if (
+        type(a) is not DistributedArray
+        or not all(type(n) is int and n > 0 for n in shape)
+        or not shape
+    ):
+        return NotImplemented
+    return np.tile(a.ravel(), -(-math.prod(shape) // a.size))[: math.prod(shape)].reshape(shape)

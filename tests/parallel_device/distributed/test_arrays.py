@@ -127,11 +127,11 @@ def test_conversions_give_the_whole_array(device):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_str_fetches_only_what_it_shows(device, layout, monkeypatch):
     big = values(0, (60, 7, 50))
-    x, routes, usual = LAYOUTS[layout](device, big), [], exchange._carry
-    monkeypatch.setattr(exchange, "_carry", lambda *args: (routes.append(args[1]), usual(*args)))
+    x, routes, usual = LAYOUTS[layout](device, big), [], exchange.carry
+    monkeypatch.setattr(exchange, "carry", lambda *args: (routes.extend(args[3]), usual(*args)))
     assert repr(x) and not routes
     assert str(x) == str(big)
-    assert max(route.largest for route in routes) <= 7 * 7 * 50
+    assert max(piece.array.size for piece in routes) <= 7 * 7 * 50
 
 
 def test_a_gather_warns_once_for_its_line(device):

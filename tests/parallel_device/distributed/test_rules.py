@@ -1,14 +1,17 @@
 """Every rule, under every layout, gives NumPy's result and gathers nothing."""
 
 import functools
+import re
 import warnings
 
 import ml_dtypes
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view as windows
 
 import parallel_device as par
 from parallel_device.distributed import redistribute
+from parallel_device.distributed.algorithms import selection, sorting
 from tests.parallel_device.distributed.layouts import (
     LAYOUTS,
     assert_matches,
@@ -137,6 +140,66 @@ CASES = {
         np.fft.rfftn(a, axes=(2, 0)) | np.fft.irfftn(a, (5, 8), (0, 1)) | np.fft.fftshift(m)
         np.fft.ifftshift(v) | np.packbits(K, 0) | np.sort(i.astype('U2'), 0)
     """,
+    "scans and sorts": """
+        v.cumsum() | m.cumsum() | i.cumprod(0) | K.cumsum(0) | np.nancumsum(holes) | np.sort(v)
+        np.minimum.accumulate(v) | np.cumulative_sum(v, include_initial=True) | v.sort()
+        np.sort(holes, None) | np.sort(i, None) | np.sort(c, None) | v.argsort()
+        np.sort(m[:, :2], 0) | i.argsort(None, 'stable') | holes.argsort(None, stable=True)
+        np.argsort(m[:, :2].T) | np.sort(m * 0, None, 'stable') | np.partition(v, 4)[4]
+        v.argpartition(-2)[-2] | np.sort(i.astype('U2'), None)
+        np.lexsort((i[:, 0], i[:, 1], K[:, 0])) | np.sort_complex(v)
+        np.searchsorted(np.sort(v), M) | np.searchsorted(np.sort(i, None), [0, 2, 9], 'right')
+        np.sort(i, None).searchsorted(K * 2, 'right') | np.searchsorted(v, 0.1, sorter=v.argsort())
+        np.searchsorted([0, 1], m) | np.unique(i) | np.unique(holes)
+        np.unique(i, True, True, True) | np.unique(K, return_counts=True) | np.unique_inverse(i)
+        np.isin(i, [1, 3]) | np.isin(2, i) | np.isin(m, m[2:], invert=True) | np.isin([1, 7], i)
+        np.union1d(i, [9]) | np.setxor1d(i, K * 7) | np.intersect1d(i, K * 1)
+        np.setdiff1d(i, [0, 2]) | np.median(v) | np.median(i) | np.median(holes)
+        np.nanmedian(holes, keepdims=True) | np.median(m[:, :2], 0)
+        np.percentile(a, [0, 12.5, 100]) | np.quantile(i, 0.3)
+        np.nanquantile(holes, [[0.1], [0.9]]) | np.quantile(a, np.arange(20) / 19)
+        np.quantile(h.astype('f4'), 0.3)
+        np.quantile(a[..., :2], [0.3, 0.4], (0, 1), keepdims=True)
+        [np.quantile(a, [0, 0.05, 0.125, 0.5, 0.77, 1], method=method) for method in METHODS]
+    """,
+    "masks and index arrays": """
+        m[K] | m[m > 9] | a[K] | a[K[:, 0]] | m[:, row > 0] | a[:, K[0], 1:] | m[host > 0]
+        K.nonzero() | np.where(i) | np.argwhere(a > 1) | np.flatnonzero(i) | np.extract(K, m)
+        v.compress(V > 0) | np.trim_zeros(v * (v > 0)) | m.__setitem__(K, 0)
+        m.__setitem__(K, M[K]) | a.__setitem__(K, a[0, 0]) | m.__setitem__(m > 0, m[m > 0][::-1])
+        a.__setitem__((slice(None), row > 0), A[:, row > 0]) | m.__setitem__((..., row > 0), 2)
+        np.putmask(m, K, [1, 2, 3]) | np.place(m, K, V) | np.putmask(m, K, 1) | v[[3, -1, 3, 0]]
+        v[i] | m[i[0]] | m[:, i[1]] | m[i, i.T[:, :1].T] | a[i[0], :, [[1], [2]]] | a[1:, [0, 4], 2]
+        a[2, :, [0, 3]] | a[None, ..., [1, 1]] | a[K[:, 0], :, :1] | a[K, [1]]
+        m[np.ix_([5, 0], [1, 1, 2])] | np.take(host, i) | m.take([34, 0])
+        v.take(i * 5, mode='wrap') | a.take(6, 0) | np.take_along_axis(v, V.argsort(), 0)
+        np.take_along_axis(m, i[:2], 0) | v.__setitem__(i, M) | v.__setitem__([0, 10, 0], [1, 2, 3])
+        m.__setitem__((i[0], i[1]), 7) | m.__setitem__((slice(None), [4, 0]), M[:, :2])
+        v.__setitem__(V.argsort(), v) | m.put([3, 33], [1])
+        a.__setitem__((i[0], slice(None), 1), row) | np.put(m.T, i, V)
+        m.flat.__setitem__(slice(2, 9), 1) | np.put_along_axis(m, i[:, :2], 5, 1)
+        np.add.at(v, i, M) | np.add.at(m, (i[0], 2), 1) | np.maximum.at(m, i[:, 0], M)
+        np.negative.at(v, [1, 1, 9]) | np.add.at(host, (i, i[::-1]), M) | np.delete(v, [1, 9])
+        np.delete(m, np.s_[::2]) | np.insert(v, -2, [7, 8]) | v.repeat(np.arange(11) % 3)
+        np.resize(v, (3, 9)) | np.unravel_index(i, (2, 2)) | np.ravel_multi_index((i, K), (4, 2))
+    """,
+    "counts, windows and tall matrices": """
+        np.bincount(i.ravel()) | np.bincount(i[:, 0], M[:, 0], 9) | np.histogram(a)
+        np.histogram(i, 3) | np.histogram(m, [-1, 0, 3], weights=M)
+        np.histogram(h, 4, (0, 1), True) | np.histogram(i * 0) | np.histogram_bin_edges(v, 4)
+        np.histogram2d(v, V, 3, density=True) | np.histogramdd(m[:, :3], 2) | np.cov(m)
+        np.cov(m, M, False, ddof=0) | np.cov(v) | np.corrcoef(v, V) | np.corrcoef(c.T)
+        np.convolve(v, [1, 2, 3]) | np.convolve(row, v, 'same') | np.convolve(v, V[:4], 'valid')
+        np.correlate(v, [1j, 2]) | np.correlate(v, V[:4], 'same') | np.convolve(v[:5], V[:5])
+        windows(v, 4) | windows(m, (3, 2)).mean((2, 3)) | windows(a, (2, 5), (0, 0))
+        np.linalg.qr(m[:, :3]) | np.linalg.qr(c[:, :2], 'r')
+        np.linalg.svd(a.reshape(35, 4), False) | np.linalg.svd(c[:, :3], False)
+        np.linalg.svdvals(m[:, :2].T) | np.linalg.pinv(m[:, :3])
+        np.linalg.lstsq(m[:, :2], M[:, 0])
+        np.linalg.lstsq(a.reshape(35, 4), A.reshape(35, 4)[:, :2]) | np.linalg.matrix_rank(i[:, :3])
+        np.linalg.norm(m[:, :3], 2) | np.linalg.cond(m[:, :2]) | np.polyfit(v, V, 2)
+        np.vander(v, 3) | np.emath.sqrt(m) | np.real_if_close(c * 0)
+    """,
     "joins": """
         np.concatenate([m, M]) | np.concatenate([m, i, host], 1)
         np.concatenate([v, [1], V[:0], V]) | np.concatenate([m, v], None)
@@ -159,12 +222,20 @@ CASES = {
 EXPRESSIONS = {group: cases(text) for group, text in CASES.items()}
 
 
+METHODS = (
+    *"linear lower higher nearest midpoint inverted_cdf averaged_inverted_cdf".split(),
+    *("closest_observation", *selection.CONTINUOUS),
+)
+
+
 def evaluate(code, arrays):
-    return eval(code, {"np": np, "ml_dtypes": ml_dtypes, **arrays})
+    return eval(
+        code, {"np": np, "ml_dtypes": ml_dtypes, "METHODS": METHODS, "windows": windows, **arrays}
+    )
 
 
 def compare(device, code, layout, other):
-    used = set(compile(code, "", "eval").co_names)
+    used = set(re.findall(r"\w+", code))
     kinds = {name: other if name[0].isupper() or name == "row" else layout for name in operands()}
     given = {name: x for name, x in operands().items() if name in used}
     theirs = {name: like_numpys(kinds[name], x) for name, x in given.items()}
@@ -181,12 +252,19 @@ def compare(device, code, layout, other):
         assert result.flags.writeable <= expected.flags.writeable
 
 
+def take_the_ways_of_large_arrays(change):
+    change(redistribute, "PATCHWORK_FROM", 1)
+    change(selection, "GATHER_FROM", 4)
+    change(sorting, "SAMPLES", 5)
+    change(sorting, "STEP_BYTES", 40)
+
+
 @pytest.mark.parametrize("group", CASES)
 def test_each_rule_under_each_layout(device, group, monkeypatch):
-    monkeypatch.setattr(redistribute, "PATCHWORK_FROM", 1)
+    take_the_ways_of_large_arrays(monkeypatch.setattr)
     names, failures = list(LAYOUTS), []
     for number, code in enumerate(EXPRESSIONS[group]):
-        for index, layout in enumerate(names):
+        for index, layout in enumerate([] if device.gpus and re.search("'[UmM]", code) else names):
             other = names[(index + number) % len(names)]
             try:
                 with warnings.catch_warnings():

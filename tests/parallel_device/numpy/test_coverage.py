@@ -5,6 +5,7 @@ import copy
 import importlib
 import io
 import itertools
+import re
 import warnings
 
 import numpy as np
@@ -242,7 +243,7 @@ def exercise_distributed(device, function, most_calls):
             except Exception as error:
                 raise Refused(f"{code}: {error!r:.200}") from error
         try:
-            if function.__name__ in ("partition", "argpartition"):  # only their order is fixed
+            if function.__name__ in ("partition", "argpartition", "unique_values"):  # in any order
                 result, expected = np.sort(result), np.sort(expected)
             if not function.__name__.startswith("empty") and not isinstance(expected, str):
                 assert_matches(result, expected)
@@ -284,7 +285,9 @@ def test_all_of_numpy_on_distributed_arrays(monkeypatch):
     print(f"{sum(numeric.values())} of {len(numeric)} stay distributed; not {gathering}")
     documented = (ROOT / "docs/numpy.md").read_text()
     assert not {name: why for name, why in left.items() if f"`{name}`" not in documented}
-    assert sum(numeric.values()) >= 0.6 * len(numeric)
+    listed = (ROOT / "docs/distributed.md").read_text()
+    assert not [name for name in gathering if not re.search(rf"[`.]{name}`", listed)]
+    assert sum(numeric.values()) >= 0.8 * len(numeric)
 
 
 @pytest.mark.slow

@@ -185,7 +185,7 @@ def test_a_fuzzed_manifest_loads_or_is_named(tmp_path, rng):
         (text[:99], "malformed"),
         ("[" * 100_000, "malformed"),
         (text.replace("0x1.4", "0x1.5"), "checksum"),
-        (text.replace('"version": 2', '"version": 3'), "newer"),
+        (text.replace('"version": 1', '"version": 3'), "newer"),
         (text.replace('"data-', '"../data-'), "inside its folder"),
     ):
         path.write_text(damaged)

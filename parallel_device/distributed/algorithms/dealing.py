@@ -1,0 +1,115 @@
+"""Sends each row of a tensor to a device that its values choose, and brings answers back."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from collectives.backend import Array, Piece, with_length
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.dispatch import apply
+from parallel_device.core.op import primitive
+from parallel_device.core.state import PerDevice
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import Row
+from parallel_device.distributed.algorithms.lines import everyones, on_host
+from parallel_device.distributed.exchange import carry, cut
+from parallel_device.distributed.primitives import allocate
+
+
+class Counts:
+    """How many rows each device sends to each: `table[source, dest]`. All processes know it."""
+
+    def __init__(self, table: np.ndarray) -> None:
+        self.table = table
+        self.crosses = bool(table.sum() > table.trace())
+
+    def transposed(self) -> "Counts":
+        return Counts(self.table.T)
+
+
+def _stretches(counts: np.ndarray) -> Iterator[tuple[int, tuple[slice]]]:
+    for peer, (start, stop) in enumerate(itertools.pairwise([0, *np.cumsum(counts).tolist()])):
+        if stop > start:
+            yield peer, (slice(start, stop),)
+
+
+@primitive(collective=True, no_alias=True, varying=lambda *_: True)
+def dealt(device: BaseParallelDevice, rows: Sequence[Row]) -> list[Array]:
+    """An all-to-all along the first axis. Each row is (the array, the `Counts`)."""
+    table, results, sends, receives = rows[0][1].table, [], [], []
+    for rank, local, (x, _) in zip(device.local_ids, device.local_devices, rows):
+        results.append(
+            result := local.empty(with_length(x.shape, 0, int(table[:, rank].sum())), x.dtype)
+        )
+        sends += [Piece(rank, dest, cut(x, index)) for dest, index in _stretches(table[rank])]
+        receives += [
+            Piece(source, rank, cut(result, i)) for source, i in _stretches(table[:, rank])
+        ]
+    carry(
+        device,
+        f"{table.sum()} rows of {x.dtype} {x.shape[1:]}",
+        sends,
+        receives,
+        rows[0][1].crosses,
+    )
+    return results
+
+
+class Dealer:
+    """Sends rows to the devices named in `owners`, keeping their order.
+
+    If many want the same device, they take turns, so that it holds only a few shares at once.
+    """
+
+    def __init__(self, owners: ParallelTensor, name: str) -> None:
+        device = self._device = owners._device
+        counts = on_host(np.bincount(owners, minlength=device.size))  # type: ignore[arg-type]
+        table = np.array(everyones(device, name, [own.tolist() for own in counts]))
+        self._order = np.argsort(owners, kind="stable") if Counts(table).crosses else None
+        self._turns: list[Counts] = []
+        turn, most = np.zeros_like(table), 2 * table.sum(1).max()
+        for source, row in enumerate(table):
+            if (turn.sum(0) + row).max() > most:
+                self._turns.append(Counts(turn))
+                turn = np.zeros_like(table)
+            turn[source] = row
+        self._turns.append(Counts(turn))
+
+    def _arrivals(
+        self, rows: Sequence[ParallelTensor]
+    ) -> Iterator[tuple[Counts, list[ParallelTensor]]]:
+        ordered = [x[self._order] for x in rows]
+        for turn in self._turns:
+            sent = [slice(int(turn.table[rank].sum())) for rank in self._device.local_ids]
+            yield turn, [apply(dealt, (x[PerDevice(sent, varying=True)], turn)) for x in ordered]
+
+    def deliver(self, rows: Sequence[ParallelTensor], take: Callable[..., None]) -> None:
+        """Call `take` with what has arrived of each tensor, once for each turn."""
+        for arrivals in [rows] if self._order is None else (own for _, own in self._arrivals(rows)):
+            take(*arrivals)
+
+    def ask(
+        self, rows: Sequence[ParallelTensor], answer: Callable[..., ParallelTensor]
+    ) -> ParallelTensor:
+        """`answer` gives a row for each that has arrived. Those come back, in the askers' order."""
+        if self._order is None:
+            return answer(*rows)
+        replies = [
+            apply(dealt, (answer(*own), turn.transposed())) for turn, own in self._arrivals(rows)
+        ]
+        found: ParallelTensor = replies[0] if len(replies) == 1 else np.concatenate(replies)  # type: ignore[assignment]
+        result = allocate(
+            self._device, PerDevice([x.shape for x in found._parts], True), found.dtype
+        )
+        result[self._order] = found
+        return result
+
+
+def owners_of(
+    bounds: np.ndarray | ParallelTensor, keys: ParallelTensor, side: str = "right"
+) -> ParallelTensor:
+    """For each key, how many of the sorted `bounds` it has passed; as small integers, which NumPy
+    sorts by radix."""
+    found: ParallelTensor = np.searchsorted(bounds, keys, side)  # type: ignore[call-overload]
+    return found.astype(np.min_scalar_type(keys._device.size))

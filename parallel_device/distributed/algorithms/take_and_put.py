@@ -1,0 +1,349 @@
+"""Indexing by arrays. An index goes to the device that has its element, and the element comes back.
+
+Any index is first brought to one form: a view of the array, whose leading axes the arrays index.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collectives.backend import Array, Shape
+from parallel_device.core.dispatch import apply
+from parallel_device.core.gpu import module_of
+from parallel_device.core.host_transfer import check_when_read
+from parallel_device.core.numpy_ops import GETITEM, SETITEM
+from parallel_device.core.op import primitive
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.distributed.agreement import agreed
+from parallel_device.distributed.algorithms import masks
+from parallel_device.distributed.algorithms.dealing import Dealer, owners_of
+from parallel_device.distributed.algorithms.lines import line_layout, lined, starts_of
+from parallel_device.distributed.algorithms.sorting import is_small_beside, replicated
+from parallel_device.distributed.array import DistributedArray, new_array
+from parallel_device.distributed.boxes import whole_box
+from parallel_device.distributed.layout import Layout, default_layout, layout_of
+from parallel_device.distributed.placement import Placement
+from parallel_device.distributed.redistribute import (
+    Operand,
+    assign,
+    can_travel,
+    is_numeric,
+    pieces_over,
+    shape_of,
+)
+from parallel_device.distributed.rules.elementwise import broadcast_shape
+from parallel_device.distributed.rules.indexing import fitted, is_integer
+from parallel_device.distributed.table import Call, Every, rule
+from parallel_device.spmd.communication import all_reduce
+
+Write = Callable[[ParallelTensor, tuple[Operand, ...], Operand], object]  # target, index, values
+
+
+class Advanced(NamedTuple):
+    """`view[arrays]`, whose leading axes then move to `position`."""
+
+    view: Operand
+    arrays: list[Operand]  # integer ones; or a single mask
+    axes: list[int]  # those of the user's array that they index, for messages
+    position: int
+
+    @property
+    def is_mask(self) -> bool:
+        return self.arrays[0].dtype == bool
+
+    @property
+    def rest(self) -> Shape:
+        return self.view.shape[len(self.axes) :]
+
+
+def _advanced(call: Call, x: Operand, index: object) -> Advanced | None:
+    """None for an index that is left to NumPy."""
+    items: list[Any] = list(index) if isinstance(index, tuple) else [index]
+    for at, item in enumerate(items):
+        if not (type(item) is slice or item is None or item is ... or is_integer(item)):
+            items[at] = item = call.operand(item)
+            if not shape_of(item) or item.dtype.kind not in "biu" or not item.size:
+                return None
+    is_array = [not is_integer(item) and hasattr(item, "dtype") for item in items]
+    widths = [
+        item.ndim if flag and item.dtype == bool else item is not None and item is not ...
+        for item, flag in zip(items, is_array)
+    ]
+    if sum(widths) > x.ndim or sum(item is ... for item in items) > 1 or not any(is_array):
+        return None
+    basic, moved, axes, arrays, positions, axis, new_axis = [], [], [], [], [], 0, 0
+    for at, (item, flag, width) in enumerate(zip(items, is_array, widths)):
+        width = x.ndim - sum(widths) if item is ... else width
+        if flag or is_integer(item):
+            positions.append((at, new_axis))
+        if flag and item.dtype == bool and item.shape != x.shape[axis : axis + width]:
+            raise IndexError(
+                f"boolean index did not match indexed array: its shape is {item.shape}, but that "
+                f"of the axes from {axis} on is {x.shape[axis : axis + width]}"
+            )
+        if flag:
+            arrays.append(item)
+            moved += range(new_axis, new_axis + width)
+            axes += range(axis, axis + width)
+        basic += [slice(None)] * width if flag else [item]
+        axis, new_axis = (
+            axis + width,
+            new_axis + (1 if item is None else 0 if is_integer(item) else width),
+        )
+    if len(arrays) > 1:
+        arrays = [
+            own for item in arrays for own in (item.nonzero() if item.dtype == bool else [item])
+        ]
+    view = x if all(item is ... or item == slice(None) for item in basic) else x[tuple(basic)]
+    view = view if moved == list(range(len(moved))) else np.moveaxis(view, moved, range(len(moved)))
+    adjacent = positions[-1][0] - positions[0][0] == len(positions) - 1
+    if not view.size or not all(x.size for x in arrays):
+        return None
+    return Advanced(view, arrays, axes, positions[0][1] if adjacent else 0)
+
+
+def _require_inside(length: int, axis: int, extremes: np.ndarray) -> None:
+    for index in extremes.tolist():
+        if not -length <= index < length:
+            raise IndexError(f"index {index} is out of bounds for axis {axis} with size {length}")
+
+
+@primitive(no_alias=True)
+def _from_zero(index: Array, length: int, axis: int) -> Array:
+    """A copy, checked, in which negative indices count from the start."""
+    xp, own = module_of(index), index.astype(np.intp)
+    if own.size:
+        extremes = xp.stack([own.min(), own.max()])
+        check_when_read(lambda found: _require_inside(length, axis, found), extremes)
+        if xp is not np or extremes[0] < 0:
+            own %= length
+    return own
+
+
+def _index_shape(where: Advanced) -> Shape:
+    if (shape := broadcast_shape(where.arrays)) is None:
+        shapes = " ".join(str(x.shape).replace(" ", "") for x in where.arrays)
+        raise IndexError(
+            f"shape mismatch: indexing arrays could not be broadcast together with shapes {shapes}"
+        )
+    return shape
+
+
+def _extended(layout: Layout, rest: Shape) -> Layout:
+    return layout_of(
+        (*layout.shape, *rest), ((*box, *whole_box(rest)) for box in layout.boxes), layout.split
+    )
+
+
+def _own_indices(call: Call, where: Advanced, layout: Layout) -> list[ParallelTensor]:
+    """Each device's part of each index array, checked, with the whole shape of its box."""
+    shapes = layout.local_shapes(call.device)
+    pieces = pieces_over(call.device, where.arrays, layout)
+    with agreed(call.device, may_fail=True):
+        own = [
+            apply(_from_zero, facts, device=call.device)
+            for facts in zip(pieces, where.view.shape, where.axes)
+        ]
+    return [
+        np.broadcast_to(x, shapes) if y.shape != layout.shape or x.replicated else x
+        for x, y in zip(own, where.arrays)
+    ]  # type: ignore[call-overload]
+
+
+def _index_layout(call: Call, where: Advanced, shape: Shape) -> Layout:
+    """A line along the first axis, which keeps the indices in their order."""
+    whole = next(
+        (x for x in where.arrays if type(x) is DistributedArray and x.shape == shape), None
+    )
+    return line_layout(np.broadcast_to(0, shape) if whole is None else whole, 0, call.device.size)
+
+
+def _stays_put(where: Advanced) -> bool:
+    """Whether each device has all of the indexed axes, and can have all of the indices."""
+    x, count = where.view, len(where.axes)
+    is_whole = type(x) is DistributedArray and (x._layout.cut | x._layout.split).isdisjoint(
+        range(count)
+    )
+    return (
+        is_whole
+        and bool(x._layout.split)
+        and all(is_small_beside(each, x) for each in where.arrays)
+    )
+
+
+def _with_rest_of(x: DistributedArray, count: int, shape: Shape) -> Layout:
+    """Whole along `shape`, and then as `x` is after its first axes."""
+    boxes = ((*whole_box(shape), *box[count:]) for box in x._layout.boxes)
+    return layout_of(
+        (*shape, *x.shape[count:]),
+        boxes,
+        (a - count + len(shape) for a in x._layout.split if a >= count),
+    )
+
+
+def _dealer(call: Call, x: DistributedArray, axis: int, indices: list[ParallelTensor]) -> Dealer:
+    bounds = np.array([box[axis][0] for box in x._layout.boxes[1:]], np.intp)
+    return Dealer(owners_of(bounds, indices[axis]), "indexing by an array")
+
+
+def _in_piece(x: DistributedArray, axis: int, indices: Sequence[Any]) -> tuple[ParallelTensor, ...]:
+    return tuple(own - starts_of(x, axis) if at == axis else own for at, own in enumerate(indices))
+
+
+def _cut_axis(where: Advanced) -> int:
+    own = range(len(where.axes))
+    return min(where.view._layout.cut & {*own}, default=max(own, key=where.view.shape.__getitem__))
+
+
+def _take(call: Call, where: Advanced) -> DistributedArray:
+    device, x, rest = call.device, where.view, where.rest
+    if _stays_put(where):
+        count = len(where.axes)
+        placement = Placement(
+            device,
+            [(x, [None] * count + list(range(len(rest))))],
+            range(len(rest)),
+            as_it_lies=True,
+        )
+        index = tuple(map(replicated, where.arrays))
+        with agreed(device, may_fail=True):
+            local = placement.pieces[0][index]
+        return placement.result(
+            local, [None] * (local.ndim - len(rest)) + list(range(len(rest))), keeps_order=False
+        )
+    if where.is_mask:
+        return masks.picked(call, x, where.arrays[0])
+    shape = _index_shape(where)
+    layout = (
+        _index_layout(call, where, shape)
+        if shape[0] >= device.size
+        else default_layout(shape, device.size)
+    )
+    indices = _own_indices(call, where, layout)
+    if is_small_beside(x, np.broadcast_to(0, (*shape, *rest))):
+        return new_array(apply(GETITEM, (replicated(x), tuple(indices))), _extended(layout, rest))
+    x, flat = lined(device, x, axis := _cut_axis(where)), [own.reshape(-1) for own in indices]
+    found = _dealer(call, x, axis, flat).ask(flat, lambda *own: x._local[_in_piece(x, axis, own)])
+    layout = _extended(layout, rest)
+    return new_array(
+        found.reshape(layout.local_shapes(device)) if len(shape) > 1 else found, layout
+    )
+
+
+@rule(GETITEM)
+def _getitem(call: Call, x: Operand, index: object) -> Any:
+    if not shape_of(x) or not can_travel(x.dtype) or (where := _advanced(call, x, index)) is None:
+        return NotImplemented
+    result: Any = _take(call, where)
+    own = range(result.ndim - len(where.rest))
+    return (
+        np.moveaxis(result, own, [axis + where.position for axis in own])
+        if where.position
+        else result
+    )
+
+
+def _values_for(
+    call: Call, where: Advanced, shape: Shape, value: object, dtype: np.dtype | None
+) -> Operand | None:
+    """The right side, with its axes in the order of `view[arrays]`."""
+    rest, position = where.rest, where.position
+    given = value if np.isscalar(value) else call.operand(value, dtype)
+    own = fitted(call, given, where.view, (*rest[:position], *shape, *rest[position:]))
+    if position and shape_of(own):
+        own = own[(None,) * (len(shape) + len(rest) - own.ndim)]  # type: ignore[index, union-attr]
+        return np.moveaxis(own, range(position, position + len(shape)), range(len(shape)))
+    return own
+
+
+def _put(call: Call, where: Advanced, value: object, write: Write, dtype: np.dtype | None) -> Any:
+    """Indices that repeat are written in their order."""
+    if where.is_mask:
+        where = where._replace(arrays=list(where.arrays[0].nonzero()))
+    device, x, shape, rest = call.device, where.view, _index_shape(where), where.rest
+    if not math.prod(shape) or (values := _values_for(call, where, shape, value, dtype)) is None:
+        return NotImplemented
+    if _stays_put(where) and not x._layout.has_idle:
+        index = tuple(map(replicated, where.arrays))
+        (own,) = pieces_over(device, [values], _with_rest_of(x, len(index), shape), copy=True)
+        with agreed(device, may_fail=True):
+            write(x._local, index, own)
+        return None
+    layout = _index_layout(call, where, shape)
+    rows = [own.reshape(-1) for own in _own_indices(call, where, layout)]
+    work, count = lined(device, x, axis := _cut_axis(where)), len(rows)
+    dealer = _dealer(call, work, axis, rows)
+    if shape_of(values):
+        region = _extended(layout, rest)
+        (own,) = pieces_over(device, [values], region, copy=True)
+        own = (
+            own
+            if values.shape == region.shape
+            else np.broadcast_to(own, region.local_shapes(device))
+        )  # type: ignore[call-overload]
+        rows.append(own.reshape(-1, *rest))
+
+    def take(*arrived: ParallelTensor) -> None:
+        with agreed(device, write is not operator.setitem or not is_numeric(values)):
+            write(
+                work._local,
+                _in_piece(work, axis, arrived[:count]),
+                arrived[count] if shape_of(values) else values,
+            )
+
+    dealer.deliver(rows, take)
+    return None if work is x else assign(x, work)
+
+
+@rule(SETITEM)
+def _setitem(call: Call, x: Operand, index: object, value: object) -> Any:
+    if type(x) is not DistributedArray or (where := _advanced(call, x, index)) is None:
+        return NotImplemented
+    if where.is_mask and not (np.ndim(value) and (where.position or _stays_put(where))):
+        return masks.put_where(call, where.view, where.arrays[0], value)
+    return _put(call, where, value, operator.setitem, x.dtype)
+
+
+def _added_up(call: Call, where: Advanced, value: object) -> Any:
+    """What `np.add.at` adds to a small array: each device sums its own part first."""
+    device, x, shape = call.device, where.view, _index_shape(where)
+    if (values := _values_for(call, where, shape, value, None)) is None:
+        return NotImplemented
+    layout = _index_layout(call, where, shape)
+    (own,) = pieces_over(device, [values], _extended(layout, where.rest))
+    total = np.zeros(x.shape, x.dtype, like=device.device_ids)
+    index = tuple(_own_indices(call, where, layout))
+    with agreed(device):
+        np.add.at(total, index, own)
+    return all_reduce(total)
+
+
+@rule(Every.AT)
+def _at(call: Call, a: Operand, indices: object, b: object = None) -> Any:
+    ufunc = call.ufunc
+    if (
+        (b is None) != (ufunc.nin == 1)
+        or not shape_of(a)
+        or (where := _advanced(call, a, indices)) is None
+    ):
+        return NotImplemented
+    if type(a) is DistributedArray:
+        return _put(
+            call,
+            where,
+            0 if b is None else b,
+            lambda x, index, own: ufunc.at(x, index, *[own][: ufunc.nin - 1]),
+            None,
+        )  # type: ignore[arg-type]
+    exact = a.dtype.kind in "iufc" and np.can_cast(
+        np.result_type(a.dtype, call.operand(b)), a.dtype, "same_kind"
+    )
+    if ufunc not in (np.add, np.subtract) or where.is_mask or not exact:
+        return NotImplemented
+    if (total := _added_up(call, where, b)) is NotImplemented:
+        return NotImplemented
+    ufunc(where.view, total, out=where.view)
+    return None

@@ -1,0 +1,89 @@
+"""What `device.load` is told about a checkpoint's leaves: `reshard_axis` and `like`.
+
+Both are nests, which are matched against the saved tree by keys and positions.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from collectives.backend import integer
+from parallel_device.core import pytree, pytree_json
+from parallel_device.core.arguments import rebuild
+from parallel_device.core.types import Json, PyTree
+
+
+class Refused(ValueError):
+    """The checkpoint is whole, but doesn't suit this device or these arguments."""
+
+
+def _children(
+    node: Json, given: Any, path: str, what: str, every: bool
+) -> Iterator[tuple[Json, Any, str]]:
+    """A saved container's items, each with its counterpart in `given` and its path. Unless `every`
+    one is needed, a dict may leave keys out."""
+    items, keys = node["items"], node.get("keys")
+    if (
+        node["type"] == "dict"
+        and isinstance(given, dict)
+        or keys
+        and not every
+        and isinstance(given, dict)
+    ):
+        extra, missing = [k for k in given if k not in keys], [k for k in keys if k not in given]
+        if extra or (every and missing):
+            raise Refused(
+                f"{what}{path} has the keys {list(given)}, but the checkpoint has {keys}."
+            )
+        return ((item, given.get(key), f"{path}[{key!r}]") for key, item in zip(keys, items))
+    if node["type"] == "dict" or not isinstance(given, tuple | list) or len(given) != len(items):
+        raise Refused(
+            f"{what}{path} doesn't match the checkpoint, which has a {node['type']} of "
+            f"{len(items)} there."
+        )
+    if keys and list(getattr(given, "_fields", keys)) != keys:
+        raise Refused(
+            f"{what}{path} has the fields {list(given._fields)}, but the checkpoint has {keys}."
+        )  # type: ignore[union-attr]
+    return ((item, own, f"{path}[{at}]") for at, (item, own) in enumerate(zip(items, given)))
+
+
+def axes_by_leaf(node: Json, given: PyTree, path: str = "") -> dict[str, int | None]:
+    """By each stored array's name. An axis, or None, holds for all that is below it."""
+    if not isinstance(given, dict | tuple | list):
+        axis = None if given is None else integer(given, f"reshard_axis{path}")
+        return {leaf["name"]: axis for leaf in pytree_json.leaves_of(node) if "name" in leaf}
+    if node["type"] == "leaf":
+        raise Refused(
+            f"reshard_axis{path} is a {type(given).__name__}, but the checkpoint has a leaf there."
+        )
+    below = _children(node, given, path, "reshard_axis", every=False)
+    return {name: axis for each in below for name, axis in axes_by_leaf(*each).items()}
+
+
+def models_by_leaf(node: Json, like: PyTree, path: str = "") -> dict[str, Any]:
+    """By each stored array's name, the array that it is to be like. None leaves things as saved."""
+    if like is None:
+        return {}
+    if node["type"] != "leaf":
+        below = _children(node, like, path, "like", every=True)
+        return {name: x for each in below for name, x in models_by_leaf(*each).items()}
+    if isinstance(like, dict | tuple) or (
+        isinstance(like, list) and not pytree.is_array_list(like)
+    ):
+        raise Refused(
+            f"like{path} is a {type(like).__name__}, but the checkpoint has a leaf there."
+        )
+    is_array = pytree.is_array(like) and node["leaf"]["kind"] in ("tensor", "array", "distributed")
+    return {node["leaf"]["name"]: like} if is_array else {}
+
+
+def with_containers_of(like: PyTree, loaded: PyTree) -> PyTree:
+    """The loaded nest in `like`'s classes, and with its order of keys."""
+    if isinstance(like, dict) and isinstance(loaded, dict):
+        own = copy.copy(like)
+        own.update({key: with_containers_of(like[key], loaded[key]) for key in like})
+        return own
+    if isinstance(like, tuple | list) and isinstance(loaded, tuple | list):
+        return rebuild(like, [with_containers_of(*pair) for pair in zip(like, loaded)])
+    return loaded
