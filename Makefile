@@ -63,6 +63,9 @@ bench: .venv/ready .venv-openmpi/ready .venv-intel/ready
 	$(BIN)/python benchmarks/tensors_vs_mpi.py .venv .venv-openmpi .venv-intel
 	$(BIN)/parallel-device run -n 2 benchmarks/training_step.py
 	$(BIN)/python benchmarks/one_process.py --large
+	$(BIN)/parallel-device run -n 2 benchmarks/distributed_costs.py
+	$(BIN)/parallel-device run -n 2 benchmarks/speed_up.py
+	$(BIN)/parallel-device run --components 2 benchmarks/speed_up.py
 	$(BIN)/python benchmarks/start_up.py
 	benchmarks/two_hosts.sh
 

@@ -7,6 +7,7 @@ parallel-device run -n 2 benchmarks/distributed_costs.py
 import statistics
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,22 +71,25 @@ def stencil(device: par.ParallelDevice) -> None:
         print(f"  and its peak memory on a rank is {share:.2f}x the serial program's")
 
 
-def mix(x: Any) -> object:
-    """A shifted difference, some arithmetic and a sum."""
+def aligned(x: Any) -> object:
+    return (np.sqrt(x * x + 1) - x).sum()
+
+
+def shifted(x: Any) -> object:
     return (np.sqrt(x[1:] * x[:-1] + 1) - x[1:]).sum()
 
 
 if __name__ == "__main__":
     with par.ParallelDevice(1) as device:
-        x, t = device.distribute(np.ones(16)), device.shard(np.ones(16))
+        x, t = device.distribute(np.ones(16)), par.ParallelDevice(1).shard(np.ones(16))
         report("x + x, beside tensors", lambda: x + x, lambda: t + t)
         report("x * 2.0", lambda: x * 2.0, lambda: t * 2.0)
         report("np.exp(x)", lambda: np.exp(x), lambda: np.exp(t))
         report("x *= 1.0", lambda: x.__imul__(1.0), lambda: t.__imul__(1.0))
         report("x.sum(), beside all_reduce(t.sum())", x.sum, lambda: par.all_reduce(t.sum()))
         stencil(device)
-        for size in (25_000, 50_000, 100_000, 200_000, 400_000):
+        for size in (60_000, 125_000, 250_000, 500_000):
             x, t = device.distribute(np.ones(size)), device.replicate(np.ones(size))
-            report(
-                f"a mix of ops on {size}, beside replicated", lambda x=x: mix(x), lambda t=t: mix(t)
-            )
+            for chain in (aligned, shifted):
+                name = f"{chain.__name__} ops on {size}, beside replicated"
+                report(name, partial(chain, x), partial(chain, t))

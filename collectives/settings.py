@@ -4,7 +4,7 @@ import numbers
 import os
 
 TRANSPORTS = ("auto", "mpi", "nccl")
-DISTRIBUTE_FROM = 200_000  # elements; docs/performance.md has the measurement
+DISTRIBUTE_FROM = 250_000  # elements; docs/performance.md has the measurement
 
 
 def _read(name: str) -> str:

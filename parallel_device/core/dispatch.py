@@ -73,6 +73,9 @@ def evaluate(device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwar
             columns.append(parts)
         elif kind in _ATOMS:
             columns.append(repeat(arg))
+        elif kind is PerDevice:
+            varying = varying or arg.varying
+            columns.append(arg.values)
         else:
             return evaluate_general(device, op, args, kwargs)
     if home is None or not home.calls_numpy_directly:

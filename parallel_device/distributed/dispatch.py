@@ -45,8 +45,12 @@ def apply(
 ) -> Any:
     """Most ops are elementwise, on numbers and on arrays with one layout. This runs those in the
     fewest steps."""
-    if kwargs or not op.elementwise or len(args) > op.max_readonly_args or LAYERS.get():
+    if kwargs or not op.elementwise or LAYERS.get():
         return _apply_general(op, args, kwargs, device)
+    if len(args) > op.max_readonly_args:
+        writes_own = op.pure and type(args[0]) is DistributedArray and args[0]._access.writeable
+        if not writes_own or is_strict():
+            return _apply_general(op, args, kwargs, device)
     layout, own, size = None, [], 1
     for arg in args:
         kind = type(arg)
@@ -72,7 +76,8 @@ def apply(
     elif size == 1 and device is not None:
         if device.size == device.count or not (is_strict() or may_fail_on_values(op, args)):
             ELEMENT_LOOP.count = 0
-            return new_array(evaluate(device, op, tuple(own), kwargs), layout)
+            local = evaluate(device, op, tuple(own), kwargs)
+            return args[0] if op.pure else new_array(local, layout)
     return _apply_general(op, args, kwargs, device)
 
 

@@ -169,7 +169,7 @@ def fetch(
     reading: it may be a view on some devices. Ask for `replicated` if all boxes are equal."""
     device = local._device
     if not (copy or replicated):
-        if region is layout:
+        if region is layout or region.boxes == layout.boxes:
             return local
         if (route := route_of(layout, region, device.local_ids)).all_held:
             return apply(GETITEM, (local, PerDevice(route.held, varying=True)))

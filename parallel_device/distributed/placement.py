@@ -208,6 +208,8 @@ class Placement:
         return not factors or (reduces and distributed and self._split.isdisjoint(factors))
 
     def _access(self, factors: Factors, shape: Shape, itemsize: int) -> strides.Access:
+        if len(factors) < 2:
+            return strides.USUAL
         orders = []
         for x, use in zip(self._operands, self._uses):
             own = use.factors

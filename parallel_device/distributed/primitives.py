@@ -10,7 +10,7 @@ from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.dispatch import apply
 from parallel_device.core.host_transfer import check_when_read
 from parallel_device.core.numpy_ops import GETITEM
-from parallel_device.core.op import NEVER, primitive
+from parallel_device.core.op import NEVER, THREADED_FROM, primitive
 from parallel_device.core.state import PerDevice
 from parallel_device.core.tensor import ParallelTensor, storage_of
 from parallel_device.core.types import Part
@@ -28,13 +28,22 @@ def _view(x: Array, index: object) -> Array:
     return x[index]
 
 
-# Indexing whose result is a view on every device, even with `nothing_of`, and is varying.
-VIEW = dataclasses.replace(GETITEM, function=_view, source="", ours=True, varying=lambda *_: True)
-VIEW.max_readonly_args = -1
+# Indexing whose result is a view on every device, even with `nothing_of`.
+VIEW = dataclasses.replace(GETITEM, function=_view, source="", ours=True)
+
+
+# Indexing by masks and arrays, which copies, and so is worth a thread for each component.
+PICK = dataclasses.replace(GETITEM, threaded_from=THREADED_FROM)
+
+
+def picked_from(x: Part, index: object) -> ParallelTensor:
+    return apply(PICK, (x, index))
 
 
 def view_of(x: ParallelTensor, index: object) -> ParallelTensor:
-    return apply(VIEW, (x, index))
+    """It is varying, even if all devices have one index."""
+    own = index if type(index) is PerDevice else PerDevice([index] * x._device.count, varying=True)
+    return apply(VIEW, (x, own))
 
 
 @primitive(threaded_from=NEVER, varying=lambda _: True)

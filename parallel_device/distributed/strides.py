@@ -4,7 +4,7 @@ A distributed array's pieces have their own. These decide what they decide in th
 whether `reshape` and `ravel` give a view or a copy, and what `order="K"` means.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,9 +25,10 @@ class Access(NamedTuple):
 USUAL = Access(None, True, True)
 
 
-def contiguous_strides(shape: Shape, itemsize: int, order: Iterable[int] | None = None) -> Strides:
+@lru_cache(4096)
+def contiguous_strides(shape: Shape, itemsize: int, order: Order | None = None) -> Strides:
     strides = [0] * len(shape)
-    for axis in reversed(range(len(shape)) if order is None else list(order)):
+    for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = itemsize
         itemsize *= max(shape[axis], 1)
     return tuple(strides)

@@ -14,7 +14,7 @@ from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Row
 from parallel_device.distributed.algorithms.lines import everyones, on_host
 from parallel_device.distributed.exchange import carry, cut
-from parallel_device.distributed.primitives import allocate
+from parallel_device.distributed.primitives import allocate, picked_from
 
 
 class Counts:
@@ -79,7 +79,7 @@ class Dealer:
     def _arrivals(
         self, rows: Sequence[ParallelTensor]
     ) -> Iterator[tuple[Counts, list[ParallelTensor]]]:
-        ordered = [x[self._order] for x in rows]
+        ordered = [picked_from(x, self._order) for x in rows]
         for turn in self._turns:
             sent = [slice(int(turn.table[rank].sum())) for rank in self._device.local_ids]
             yield turn, [apply(dealt, (x[PerDevice(sent, varying=True)], turn)) for x in ordered]

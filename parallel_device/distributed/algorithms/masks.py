@@ -16,6 +16,7 @@ from parallel_device.distributed.algorithms.lines import (
 )
 from parallel_device.distributed.array import DistributedArray
 from parallel_device.distributed.layout import Layout, joined, layout_of
+from parallel_device.distributed.primitives import picked_from
 from parallel_device.distributed.redistribute import (
     Operand,
     assign,
@@ -45,7 +46,7 @@ def picked(call: Call, x: Operand, mask: Operand) -> DistributedArray:
     own = lined(call.device, x) if type(x) is DistributedArray else None
     layout = own._layout if own is not None else line_layout(x, 0, call.device.size)
     local = own._local if own is not None else piece(call.device, x, layout)
-    return join(local[_own_mask(call, mask, layout)], "a boolean mask")
+    return join(picked_from(local, _own_mask(call, mask, layout)), "a boolean mask")
 
 
 def put_where(call: Call, x: DistributedArray, mask: Operand, value: object) -> Any:

@@ -26,6 +26,7 @@ from parallel_device.distributed.array import DistributedArray, new_array
 from parallel_device.distributed.boxes import whole_box
 from parallel_device.distributed.layout import Layout, default_layout, layout_of
 from parallel_device.distributed.placement import Placement
+from parallel_device.distributed.primitives import picked_from
 from parallel_device.distributed.redistribute import (
     Operand,
     assign,
@@ -210,7 +211,7 @@ def _take(call: Call, where: Advanced) -> DistributedArray:
         )
         index = tuple(map(replicated, where.arrays))
         with agreed(device, may_fail=True):
-            local = placement.pieces[0][index]
+            local = picked_from(placement.pieces[0], index)
         return placement.result(
             local, [None] * (local.ndim - len(rest)) + list(range(len(rest))), keeps_order=False
         )
@@ -224,9 +225,11 @@ def _take(call: Call, where: Advanced) -> DistributedArray:
     )
     indices = _own_indices(call, where, layout)
     if is_small_beside(x, np.broadcast_to(0, (*shape, *rest))):
-        return new_array(apply(GETITEM, (replicated(x), tuple(indices))), _extended(layout, rest))
+        return new_array(picked_from(replicated(x), tuple(indices)), _extended(layout, rest))
     x, flat = lined(device, x, axis := _cut_axis(where)), [own.reshape(-1) for own in indices]
-    found = _dealer(call, x, axis, flat).ask(flat, lambda *own: x._local[_in_piece(x, axis, own)])
+    found = _dealer(call, x, axis, flat).ask(
+        flat, lambda *own: picked_from(x._local, _in_piece(x, axis, own))
+    )
     layout = _extended(layout, rest)
     return new_array(
         found.reshape(layout.local_shapes(device)) if len(shape) > 1 else found, layout

@@ -1,5 +1,6 @@
 """Products, generalised ufuncs, and linear algebra on stacks of matrices."""
 
+import math
 import re
 import string
 from collections import Counter
@@ -82,6 +83,16 @@ def _pair(call: Call, a: object, b: object) -> tuple[Operand, Operand, int, int]
     return left, right, len(shape_of(left)), len(shape_of(right))
 
 
+def _dot_on_threads(call: Call, a: Operand, b: Operand, flat: bool = False) -> Compute | None:
+    """NumPy holds the GIL in `vdot`, and in a `matmul` with a small result; `dot` never does."""
+    if call.device.count == 1 or call.device.gpus or not all(x.dtype.char in "fd" for x in (a, b)):
+        return None
+    if flat:
+        return lambda pieces: np.dot(*(x.ravel() for x in pieces))
+    small = math.prod(a.shape[:-1]) * math.prod(b.shape[1:]) <= 1000 * call.device.size
+    return (lambda pieces: np.dot(*pieces)) if small else None
+
+
 @rule("matmul", "linalg.matmul", grows=True)
 def _matmul(call: Call, x1: object, x2: object, /) -> Any:
     a, b, m, n = _pair(call, x1, x2)
@@ -90,7 +101,8 @@ def _matmul(call: Call, x1: object, x2: object, /) -> Any:
     left, right = ["i", "j"][-m:], ["j", "k"][:n]
     batches = _batch(a, len(left)), _batch(b, len(right))
     output = [*max(batches, key=len), *left[:-1], *right[1:]]
-    return contract(call, [(a, [*batches[0], *left]), (b, [*batches[1], *right])], output)
+    operands = [(a, [*batches[0], *left]), (b, [*batches[1], *right])]
+    return contract(call, operands, output, _dot_on_threads(call, a, b) if max(m, n) <= 2 else None)
 
 
 def _tensordot(
@@ -149,7 +161,9 @@ def _vdot(call: Call, a: object, b: object, /) -> Any:
     x, y, m, n = _pair(call, a, b)
     if shape_of(x) != shape_of(y):
         x, y, m = np.ravel(x), np.ravel(y), 1
-    return contract(call, [(x, range(m)), (y, range(m))], [])
+    return contract(
+        call, [(x, range(m)), (y, range(m))], [], _dot_on_threads(call, x, y, flat=True)
+    )
 
 
 @rule("vecdot", "linalg.vecdot")

@@ -52,7 +52,9 @@ ELEMENT_LOOP = ElementLoop()
 
 
 def is_integer(item: object) -> bool:
-    return type(item) is int or (isinstance(item, int | np.integer) and not isinstance(item, bool))
+    if type(item) is int or type(item) is slice:
+        return type(item) is int
+    return isinstance(item, int | np.integer) and not isinstance(item, bool)
 
 
 def basic_items(x: DistributedArray, index: object) -> Items | None:
@@ -61,12 +63,17 @@ def basic_items(x: DistributedArray, index: object) -> Items | None:
     if not all(type(i) is slice or i is None or i is ... or is_integer(i) for i in given):
         return None
     own: list[Any] = [operator.index(i) if is_integer(i) else i for i in given]
-    stand_in(x)[tuple(own)]
     missing = x.ndim - sum(item is not None and item is not ... for item in own)
+    if missing < 0 or own.count(...) > 1:
+        stand_in(x)[tuple(own)]
     at = next((position for position, item in enumerate(own) if item is ...), len(own))
     own[at : at + 1] = [slice(None)] * missing
     sizes = iter(x.shape)
-    return tuple(None if item is None else range(next(sizes))[item] for item in own)
+    try:
+        return tuple([None if item is None else range(next(sizes))[item] for item in own])
+    except IndexError:
+        pass
+    return stand_in(x)[tuple(own)]
 
 
 def _held(positions: range, own: Interval) -> tuple[Interval, slice]:

@@ -101,10 +101,10 @@ def reduce(call: Call, function: Function, ufunc: np.ufunc, given: Kwargs) -> An
     if (
         not shape_of(a)
         or np.dtype(options.get("dtype", a.dtype)).kind in "OSUT"
-        or np.ndim(options.get("initial"))
+        or ("initial" in options and np.ndim(options["initial"]))
     ):
         return NotImplemented
-    if broadcast_shape([a, where]) != a.shape:
+    if where is not True and broadcast_shape([a, where]) != a.shape:
         return call.refused()
     reduction = Reduction(call, a, axis, keepdims, where)
     placement, own = reduction.placement, {} if where is True else {"where": reduction.where}
