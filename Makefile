@@ -13,7 +13,8 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 .PHONY: demo test test-quick lint test-one test-mpi test-fake-gpu test-gpu test-sanitize test-long bench
 
 demo: .venv/ready
-	FORCE_COLOR=$$(test -t 1 && echo 1) $(BIN)/parallel-device run -n 2 examples/digits.py
+	$(BIN)/python examples/heat.py
+	$(BIN)/parallel-device run -n 2 --distribute examples/heat.py
 
 test: lint .venv-openmpi/ready
 	@$(BIN)/python -m tests.runs one mpi fake-gpu

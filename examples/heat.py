@@ -1,37 +1,24 @@
-"""The heat equation on a plate, split into bands of rows that exchange their edges.
+"""The heat equation on a plate. It is a serial NumPy program, and the command distributes it.
 
-python examples/heat.py [heat.png]
+parallel-device run -n 2 --distribute examples/heat.py [heat.png]
 """
 
 import sys
-from typing import Any
+import time
 
-import numpy
+import numpy as np
 from matplotlib.figure import Figure
 
-import parallel_device as par
-import parallel_device.numpy as np
+u = np.zeros((1600, 2400))
+u[400:700, 500:1100] = u[950:1200, 1450:1750] = 1
 
-PLATE = numpy.zeros((100, 150))
-PLATE[25:45, 30:70] = PLATE[60:75, 90:110] = 1
+began = time.perf_counter()
+for _ in range(40):
+    u[1:-1, 1:-1] = 0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+print(f"heat left: {u.sum():.3f}, of which {u[u < 0.5].sum():.3f} has spread to the cold parts")
+print(f"40 steps took {time.perf_counter() - began:.2f} s")
 
-
-@par.function
-def step(u: Any) -> Any:
-    # Without wrapping, zeros come in at the first and last device: the plate's edges are cold.
-    above, below = par.shift(u[-1:], 1, wrap=False), par.shift(u[:1], -1, wrap=False)
-    v = np.pad(np.concatenate([above, u, below]), ((0, 0), (1, 1)))
-    return u + 0.2 * (v[:-2, 1:-1] + v[2:, 1:-1] + v[1:-1, :-2] + v[1:-1, 2:] - 4 * u)
-
-
-with par.ParallelDevice() as device:
-    u = device.shard(PLATE)
-    for _ in range(200):
-        u = step(u)
-    heat, plate = float(par.exact_sum(u)), device.unshard(u)
-
-if device.process_index == 0:
+if len(sys.argv) > 1:
     figure = Figure(figsize=(6, 3.6), layout="constrained")
-    figure.colorbar(figure.subplots().imshow(plate, cmap="inferno"), label="temperature")
-    figure.savefig(sys.argv[1] if len(sys.argv) > 1 else "heat.png")
-    print(f"heat left: {heat!r}")
+    figure.colorbar(figure.subplots().imshow(u[::4, ::4], cmap="inferno"), label="temperature")
+    figure.savefig(sys.argv[1])

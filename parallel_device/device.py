@@ -173,7 +173,11 @@ class ParallelDevice(BaseParallelDevice):
         return sharding.replicate(self._in_lockstep(), x)
 
     def shard(self, x: PyTree, axis: int = 0) -> PyTree:
-        """Copies of `np.array_split`'s pieces. Every process passes the same whole `x`."""
+        """Copies of `np.array_split`'s pieces. Every process passes the same whole `x`.
+
+        Ops on the result are local: `x.mean()` is each device's own. For the whole array's
+        meaning, use `distribute`.
+        """
         return sharding.shard(self._in_lockstep(), x, axis)
 
     def unshard(self, t: PyTree, axis: int = 0) -> PyTree:

@@ -5,18 +5,25 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, mpirun, run
+from tests.support import ROOT, cli, mpirun, run
 
 pytestmark = pytest.mark.job
 
 
-@pytest.mark.parametrize("name", ["tensor_parallel", "kmeans", "heat", "with_mpi4py"])
+@pytest.mark.parametrize("name", ["tensor_parallel", "kmeans", "with_mpi4py"])
 def test_three_devices_give_the_serial_answer(tmp_path, name):
     script = ROOT / f"examples/{name}.py"
     serial, parallel = mpirun(1, script, cwd=tmp_path), mpirun(3, script, cwd=tmp_path)
     assert (serial.status, parallel.status, parallel.errors) == (0, 0, "")
     assert serial.out == parallel.out != ""
-    assert name != "heat" or (tmp_path / "heat.png").exists()
+
+
+def test_heat_is_a_serial_program(tmp_path):
+    script = ROOT / "examples/heat.py"
+    serial = run([sys.executable, script])
+    parallel = cli("run", "-n", 3, "--distribute", script, tmp_path / "heat.png")
+    assert (parallel.status, parallel.errors) == (0, "") and (tmp_path / "heat.png").exists()
+    assert serial.out.splitlines()[0] == parallel.out.splitlines()[0]
 
 
 def test_digits_stopped_on_two_ranks_and_resumed_on_three(tmp_path):

@@ -4,8 +4,6 @@ If a rule can make its large result in pieces, it does. Otherwise the result is 
 split.
 """
 
-from typing import Any
-
 import numpy as np
 
 from parallel_device.core.arguments import substitute
@@ -15,15 +13,15 @@ from parallel_device.core.host_transfer import to_host_value
 from parallel_device.core.tensor import ParallelTensor, owner
 from parallel_device.core.types import PyTree
 from parallel_device.distributed.redistribute import can_travel, laid_out
-from parallel_device.distributed.table import GROWING, Call, lower
+from parallel_device.distributed.table import GROWING, Call, Given, Lowered, lower
 from parallel_device.spmd.sharding import to_device
 
 
-def _in_pieces(call: Call) -> Any:
+def _in_pieces(call: Call) -> Lowered:
     return NotImplemented if call.op.written(call.args, call.kwargs) else lower(call, GROWING)
 
 
-def as_text(x: Any) -> Any:
+def as_text(x: Given) -> Lowered:
     """A string is of use only as a real one: to join, to split, or to name a file."""
     is_text = type(x) is ParallelTensor and isinstance(x._parts[0], str | bytes) and x.replicated
     return to_host_value(x, "Taking a string from an array") if is_text else x

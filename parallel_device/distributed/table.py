@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Hashable
 from enum import Enum
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -31,7 +31,11 @@ from parallel_device.distributed.primitives import complain_if
 from parallel_device.distributed.redistribute import Operand, local_of
 
 F = TypeVar("F", bound=Callable[..., Any])
-Rule = Callable[..., Any]
+Lowered: TypeAlias = Any  # what NumPy's function would return, in our arrays; or NotImplemented
+Given: TypeAlias = Any  # an argument as the user wrote it, which NumPy hasn't checked yet
+Rule = Callable[..., Lowered]
+
+ABSENT: Given = np._NoValue  # type: ignore[attr-defined]  # NumPy's default for many parameters
 
 RULES: dict[Hashable, list[Rule]] = {}
 # Those that can make a large result of small operands. They are also called with none distributed.
@@ -159,7 +163,7 @@ class Arguments:
 
     def get(self, name: str, default: object = None) -> Any:
         value = self.given.get(name, self._defaults.get(name, default))
-        return default if value is np._NoValue else value  # type: ignore[attr-defined]
+        return default if value is ABSENT else value
 
     def has(self, name: str) -> bool:
         return name in self.names or name in self._defaults

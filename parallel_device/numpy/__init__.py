@@ -8,6 +8,7 @@ from parallel_device.numpy._wrappers import wrap_module as _wrap_module
 if TYPE_CHECKING:
     from numpy import *  # noqa: F403
 else:
+    from parallel_device.numpy._objects import NamespaceInfo as __array_namespace_info__  # noqa: F401
     from parallel_device.numpy._objects import c_, mgrid, ndarray, nditer, ogrid, r_, vectorize  # noqa: F401
 
     _wrap_module("numpy", globals())

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.numpy_ops import function_op
 from parallel_device.core.op import Op
 from parallel_device.core.tensor import ParallelTensor
@@ -100,3 +101,17 @@ class _Indexer:
 
 
 r_, c_, mgrid, ogrid = map(_Indexer, ("r_", "c_", "mgrid", "ogrid"))
+
+
+class NamespaceInfo(getattr(np, "__array_namespace_info__", object)):  # type: ignore[misc]
+    """As NumPy's, and it takes a ParallelDevice for `device`, which is what a tensor has."""
+
+    def default_dtypes(self, *, device: Any = None) -> Any:
+        return super().default_dtypes(
+            device=None if isinstance(device, BaseParallelDevice) else device
+        )
+
+    def dtypes(self, *, device: Any = None, kind: Any = None) -> Any:
+        return super().dtypes(
+            device=None if isinstance(device, BaseParallelDevice) else device, kind=kind
+        )

@@ -21,7 +21,7 @@ from parallel_device.distributed.automatic import from_host_values
 from parallel_device.distributed.table import Call
 from parallel_device.spmd.sharding import to_device
 
-DUNDERS = ("__version__", "__array_api_version__", "__array_namespace_info__")
+DUNDERS = ("__version__", "__array_api_version__")
 
 
 def _device_among(args: Args, kwargs: Kwargs) -> BaseParallelDevice | None:

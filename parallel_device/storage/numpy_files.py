@@ -27,7 +27,7 @@ from parallel_device.distributed.boxes import Box, as_slices, lengths, slabs
 from parallel_device.distributed.fallback import warn_of_gather
 from parallel_device.distributed.layout import balanced, default_axis, default_layout
 from parallel_device.distributed.redistribute import can_travel, in_layout
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Given, Lowered, rule
 from parallel_device.storage import npy
 from parallel_device.storage.access import BLOCK_BYTES
 from parallel_device.storage.reading import read_part
@@ -38,7 +38,7 @@ SHORTEST_RUN = 1 << 16  # bytes; pieces whose rows are shorter in the file are f
 
 def path_of(file: object) -> str | None:
     is_path = isinstance(file, str | bytes | os.PathLike)
-    return os.path.realpath(os.fsdecode(file)) if is_path else None  # type: ignore[arg-type]
+    return os.path.realpath(os.fsdecode(file)) if is_path else None
 
 
 def everyones(device: BaseParallelDevice, name: str, value: object) -> list[Any]:
@@ -61,7 +61,7 @@ def _write_once(call: Call, *args: object, **kwargs: object) -> None:
     how, rest = f"np.{call.op.bare_name}", args[call.op.method :]
     warn_of_gather(call, [x for x in arrays_in((args, kwargs), []) if type(x) is DistributedArray])
 
-    def on_host(x: Any) -> object:
+    def on_host(x: Given) -> object:
         if type(x) is DistributedArray:
             return x._on_host(how)
         return to_host_value(x, how) if type(x) is ParallelTensor else x
@@ -116,7 +116,7 @@ def _write_together(call: Call, x: DistributedArray, header: bytes, draft: str) 
 
 
 def _write_in_turn(
-    call: Call, x: DistributedArray, header: bytes, file: Any, writers: list[bool]
+    call: Call, x: DistributedArray, header: bytes, file: Given, writers: list[bool]
 ) -> None:
     """Each process of the `writers` gets the whole array, a slab at a time."""
     ranks = [rank for rank, writes in zip(call.device.comm.first_ranks, writers) if writes]
@@ -161,7 +161,7 @@ def _replace(call: Call, x: DistributedArray, header: bytes, path: str) -> None:
 
 
 @rule("save", first=True)
-def _save(call: Call, file: Any, arr: object, allow_pickle: bool = True) -> Any:
+def _save(call: Call, file: Given, arr: object, allow_pickle: bool = True) -> Lowered:
     if type(arr) is not DistributedArray or not (header := _header_of(arr, arr.flags.fnc)):
         return NotImplemented
     escape(arr._local, "np.save")
@@ -186,7 +186,7 @@ def _peek(file: object) -> npy.Header | None:
 
 
 @rule("load", grows=True)
-def _load(call: Call, file: Any, mmap_mode: None = None, *_: object, **__: object) -> Any:
+def _load(call: Call, file: Given, mmap_mode: None = None, *_: object, **__: object) -> Lowered:
     device, header = call.device, None if mmap_mode else _peek(file)
     if len(set(everyones(device, "np.load", repr(header)))) > 1 or header is None:
         return NotImplemented

@@ -19,13 +19,13 @@ from parallel_device.distributed.redistribute import (
     is_numeric,
     shape_of,
 )
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Given, Lowered, rule
 from parallel_device.spmd.sharding import to_device
 
 
 def _counted(
     call: Call, samples: Sequence[Operand], weights: Operand, count: Callable[..., Any]
-) -> Any:
+) -> Lowered:
     """`count(*pieces, weights)`, summed over the devices. All arrays have one shape."""
     arrays = [*samples, *[weights] * (weights is not None)]
     placement = Placement(call.device, [(x, range(x.ndim)) for x in arrays], [])
@@ -45,14 +45,14 @@ def _extremes(x: Operand) -> np.ndarray:
     return np.array([np.asarray(x.min()), np.asarray(x.max())])
 
 
-def _on_host(call: Call, value: object) -> Any:
+def _on_host(call: Call, value: object) -> Lowered:
     return substitute(
         value, lambda x: np.asarray(whole(call, x))[()] if hasattr(x, "_device") else x
     )
 
 
 @rule("bincount")
-def _bincount(call: Call, x: object, /, weights: object = None, minlength: int = 0) -> Any:
+def _bincount(call: Call, x: object, /, weights: object = None, minlength: int = 0) -> Lowered:
     ids, given = call.operand(x), None if weights is None else call.operand(weights)
     if not _suit([ids], given) or ids.ndim != 1 or ids.dtype.kind not in "biu" or minlength < 0:
         return NotImplemented
@@ -61,7 +61,9 @@ def _bincount(call: Call, x: object, /, weights: object = None, minlength: int =
 
 
 @rule("histogram_bin_edges")
-def _edges(call: Call, a: object, bins: Any = 10, range: Any = None, weights: object = None) -> Any:
+def _edges(
+    call: Call, a: object, bins: Given = 10, range: Given = None, weights: object = None
+) -> Lowered:
     if isinstance(bins, str) or type(a) is not DistributedArray or not is_numeric(a):
         return NotImplemented
     return to_device(
@@ -73,11 +75,11 @@ def _edges(call: Call, a: object, bins: Any = 10, range: Any = None, weights: ob
 def _histogram(
     call: Call,
     a: object,
-    bins: Any = 10,
-    range: Any = None,
+    bins: Given = 10,
+    range: Given = None,
     density: bool | None = None,
     weights: object = None,
-) -> Any:
+) -> Lowered:
     x, given = call.operand(a), None if weights is None else call.operand(weights)
     if isinstance(bins, str) or not _suit([x], given) or x.dtype.kind not in "iuf":
         return NotImplemented
@@ -91,15 +93,20 @@ def _histogram(
 
 
 def _many_axes(
-    call: Call, columns: list[Operand], bins: Any, range: Any, density: bool | None, weights: object
-) -> Any:
+    call: Call,
+    columns: list[Operand],
+    bins: Given,
+    range: Any,
+    density: bool | None,
+    weights: object,
+) -> Lowered:
     given = None if weights is None else call.operand(weights)
     if not _suit(columns, given) or columns[0].ndim != 1:
         return NotImplemented
     corners = np.stack([_extremes(column) for column in columns], 1)
     bins, range = _on_host(call, (bins, range))
     if call.op.name == "histogram2d":
-        edges = list(np.histogram2d(*corners.T, bins, range)[1:])  # type: ignore[call-overload]
+        edges = list(np.histogram2d(*corners.T, bins, range)[1:])
     else:
         edges = list(np.histogramdd(corners, bins, range)[1])
     counts = _counted(
@@ -113,12 +120,12 @@ def _many_axes(
 @rule("histogramdd")
 def _histogramdd(
     call: Call,
-    sample: Any,
-    bins: Any = 10,
-    range: Any = None,
+    sample: Given,
+    bins: Given = 10,
+    range: Given = None,
     density: bool | None = None,
     weights: object = None,
-) -> Any:
+) -> Lowered:
     if isinstance(sample, list | tuple):
         return _many_axes(call, [call.operand(x) for x in sample], bins, range, density, weights)
     return _many_axes(
@@ -131,11 +138,11 @@ def _histogram2d(
     call: Call,
     x: object,
     y: object,
-    bins: Any = 10,
-    range: Any = None,
+    bins: Given = 10,
+    range: Given = None,
     density: bool | None = None,
     weights: object = None,
-) -> Any:
+) -> Lowered:
     found = _many_axes(call, [call.operand(x), call.operand(y)], bins, range, density, weights)
     return found if found is NotImplemented else (found[0], *found[1])
 
@@ -155,7 +162,7 @@ def _cov(
     ddof: int | None = None,
     *,
     dtype: DTypeLike | None = None,
-) -> Any:
+) -> Lowered:
     parts = [_variables(call, each, rowvar) for each in (m, y) if each is not None]
     if any(np.ndim(x) != 2 or not is_numeric(x) or x.shape[1] < 2 for x in parts):
         return NotImplemented
@@ -172,7 +179,7 @@ def _cov(
 @rule("corrcoef")
 def _corrcoef(
     call: Call, x: object, y: object = None, rowvar: bool = True, *, dtype: DTypeLike | None = None
-) -> Any:
+) -> Lowered:
     if (c := _cov(call, x, y, rowvar, dtype=dtype)) is NotImplemented or not c.ndim:
         return c if c is NotImplemented else c / c
     spreads = np.sqrt(c.diagonal().real)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -68,7 +69,7 @@ class Dealer:
         table = np.array(everyones(device, name, [own.tolist() for own in counts]))
         self._order = np.argsort(owners, kind="stable") if Counts(table).crosses else None
         self._turns: list[Counts] = []
-        turn, most = np.zeros_like(table), 2 * table.sum(1).max()
+        turn, most = np.zeros_like(table), table.sum(1).max() * 5 // 4
         for source, row in enumerate(table):
             if (turn.sum(0) + row).max() > most:
                 self._turns.append(Counts(turn))
@@ -76,29 +77,36 @@ class Dealer:
             turn[source] = row
         self._turns.append(Counts(turn))
 
-    def _arrivals(
-        self, rows: Sequence[ParallelTensor]
-    ) -> Iterator[tuple[Counts, list[ParallelTensor]]]:
-        ordered = [picked_from(x, self._order) for x in rows]
-        for turn in self._turns:
-            sent = [slice(int(turn.table[rank].sum())) for rank in self._device.local_ids]
-            yield turn, [apply(dealt, (x[PerDevice(sent, varying=True)], turn)) for x in ordered]
+    def _in_turn(self, ordered: Sequence[ParallelTensor], turn: Counts) -> list[ParallelTensor]:
+        sent = [slice(int(turn.table[rank].sum())) for rank in self._device.local_ids]
+        return [apply(dealt, (x[PerDevice(sent, varying=True)], turn)) for x in ordered]
 
-    def deliver(self, rows: Sequence[ParallelTensor], take: Callable[..., None]) -> None:
-        """Call `take` with what has arrived of each tensor, once for each turn."""
-        for arrivals in [rows] if self._order is None else (own for _, own in self._arrivals(rows)):
-            take(*arrivals)
+    def _ordered(self, rows: list[ParallelTensor]) -> list[ParallelTensor]:
+        return [picked_from(rows.pop(0), self._order) for _ in range(len(rows))]
+
+    def deliver(self, rows: list[ParallelTensor], take: Callable[..., None]) -> None:
+        """Call `take` with what has arrived of each tensor, once for each turn. Like `ask`, this
+        takes the tensors out of `rows`, so that each is freed as soon as it can be."""
+        if self._order is None:
+            return take(*rows)
+        ordered = self._ordered(rows)
+        for turn in self._turns:
+            take(*self._in_turn(ordered, turn))
 
     def ask(
-        self, rows: Sequence[ParallelTensor], answer: Callable[..., ParallelTensor]
+        self, rows: list[ParallelTensor], answer: Callable[..., ParallelTensor]
     ) -> ParallelTensor:
         """`answer` gives a row for each that has arrived. Those come back, in the askers' order."""
         if self._order is None:
             return answer(*rows)
+        ordered = self._ordered(rows)
         replies = [
-            apply(dealt, (answer(*own), turn.transposed())) for turn, own in self._arrivals(rows)
+            apply(dealt, (answer(*self._in_turn(ordered, turn)), turn.transposed()))
+            for turn in self._turns
         ]
-        found: ParallelTensor = replies[0] if len(replies) == 1 else np.concatenate(replies)  # type: ignore[assignment]
+        ordered.clear()
+        found: Any = replies.pop() if len(replies) == 1 else np.concatenate(replies)
+        replies.clear()
         result = allocate(
             self._device, PerDevice([x.shape for x in found._parts], True), found.dtype
         )

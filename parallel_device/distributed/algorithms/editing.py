@@ -14,11 +14,11 @@ from parallel_device.distributed.layout import default_layout
 from parallel_device.distributed.redistribute import Operand, shape_of
 from parallel_device.distributed.rules.creation import positions
 from parallel_device.distributed.rules.indexing import is_integer
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Given, Lowered, rule
 from parallel_device.spmd.generators import draw_op
 
 
-def _counting(call: Call, length: int) -> Any:
+def _counting(call: Call, length: int) -> Lowered:
     return positions(call, default_layout((length,), call.device.size))
 
 
@@ -51,7 +51,7 @@ def _take(
     axis: int | None = None,
     out: None = None,
     mode: str = "raise",
-) -> Any:
+) -> Lowered:
     x, index = call.operand(a), call.operand(indices)
     if (
         not shape_of(x)
@@ -75,7 +75,7 @@ def _write_flat(a: Operand, index: object, values: object) -> None:
 
 
 @rule("put")
-def _put(call: Call, a: Operand, ind: object, v: object, mode: str = "raise") -> Any:
+def _put(call: Call, a: Operand, ind: object, v: object, mode: str = "raise") -> Lowered:
     index, values = (
         np.ravel(call.operand(ind)),
         np.ravel(call.operand(v, getattr(a, "dtype", None))),
@@ -92,12 +92,12 @@ def _put(call: Call, a: Operand, ind: object, v: object, mode: str = "raise") ->
 
 
 @rule(SET_FLAT)
-def _set_flat(call: Call, a: Operand, index: object, value: object) -> Any:
+def _set_flat(call: Call, a: Operand, index: object, value: object) -> Lowered:
     """Values that would have to repeat are left to NumPy."""
-    if type(a) is not DistributedArray or np.ndim(value) or isinstance(index, tuple):  # type: ignore[arg-type]
+    if type(a) is not DistributedArray or np.ndim(value) or isinstance(index, tuple):
         return NotImplemented
     if is_integer(index):
-        a[np.unravel_index(range(a.size)[index], a.shape)] = value  # type: ignore[call-overload]
+        a[np.unravel_index(range(a.size)[index], a.shape)] = value
         return None
     return _write_flat(a, index, value)
 
@@ -112,7 +112,7 @@ def _along_index(call: Call, x: Operand, indices: Operand, axis: int) -> tuple[O
 
 
 @rule("take_along_axis")
-def _take_along_axis(call: Call, arr: object, indices: Operand, axis: int | None = -1) -> Any:
+def _take_along_axis(call: Call, arr: object, indices: Operand, axis: int | None = -1) -> Lowered:
     x, axis = _on_axis(call.operand(arr), axis)
     if np.ndim(indices) != x.ndim or indices.dtype.kind not in "iu":
         return NotImplemented
@@ -122,7 +122,7 @@ def _take_along_axis(call: Call, arr: object, indices: Operand, axis: int | None
 @rule("put_along_axis")
 def _put_along_axis(
     call: Call, arr: Operand, indices: Operand, values: object, axis: int | None
-) -> Any:
+) -> Lowered:
     if (
         type(arr) is not DistributedArray
         or axis is None
@@ -135,7 +135,7 @@ def _put_along_axis(
 
 
 @rule("delete")
-def _delete(call: Call, arr: object, obj: Any, axis: int | None = None) -> Any:
+def _delete(call: Call, arr: object, obj: Given, axis: int | None = None) -> Lowered:
     gone = obj if type(obj) is slice else call.operand(obj)
     if not shape_of(x := call.operand(arr)) or (
         type(gone) is not slice and np.result_type(gone).kind not in "biu"
@@ -148,7 +148,9 @@ def _delete(call: Call, arr: object, obj: Any, axis: int | None = None) -> Any:
 
 
 @rule("insert")
-def _insert(call: Call, arr: Operand, obj: Any, values: object, axis: int | None = None) -> Any:
+def _insert(
+    call: Call, arr: Operand, obj: Given, values: object, axis: int | None = None
+) -> Lowered:
     """At one place, into a vector or as whole rows."""
     if type(arr) is not DistributedArray or not is_integer(obj):
         return NotImplemented
@@ -161,7 +163,7 @@ def _insert(call: Call, arr: Operand, obj: Any, values: object, axis: int | None
 
 
 @rule("repeat")
-def _repeat(call: Call, a: object, repeats: object, axis: int | None = None) -> Any:
+def _repeat(call: Call, a: object, repeats: object, axis: int | None = None) -> Lowered:
     """Each place of the result looks up which element it repeats, so large counts don't pile up."""
     x, counts = call.operand(a), call.operand(repeats)
     if not shape_of(x) or len(shape_of(counts)) != 1 or counts.dtype.kind not in "iu":
@@ -173,7 +175,7 @@ def _repeat(call: Call, a: object, repeats: object, axis: int | None = None) -> 
 
 
 @rule(draw_op("permutation"), draw_op("shuffle"))
-def _permutation(call: Call, streams: PerDevice[Any], x: Operand, axis: int = 0) -> Any:
+def _permutation(call: Call, streams: PerDevice[Any], x: Operand, axis: int = 0) -> Lowered:
     """Only the permutation is held whole."""
     if type(x) is not DistributedArray:
         return NotImplemented
@@ -190,10 +192,10 @@ def _choice(
     call: Call,
     streams: PerDevice[Any],
     a: Operand,
-    size: Any = None,
+    size: Given = None,
     replace: bool = True,
     p: Operand = None,
-) -> Any:
+) -> Lowered:
     """Positions are drawn, and then taken."""
     if type(a) is not DistributedArray:
         return NotImplemented

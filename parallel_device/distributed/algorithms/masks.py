@@ -1,7 +1,5 @@
 """Boolean masks and `nonzero`. Each device picks from its own piece, and they share the counts."""
 
-from typing import Any
-
 import numpy as np
 
 from parallel_device.core.numpy_ops import GETITEM
@@ -27,7 +25,7 @@ from parallel_device.distributed.redistribute import (
     shape_of,
 )
 from parallel_device.distributed.rules.indexing import fitted
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Lowered, rule
 
 
 def leading(layout: Layout, ndim: int) -> Layout:
@@ -49,7 +47,7 @@ def picked(call: Call, x: Operand, mask: Operand) -> DistributedArray:
     return join(picked_from(local, _own_mask(call, mask, layout)), "a boolean mask")
 
 
-def put_where(call: Call, x: DistributedArray, mask: Operand, value: object) -> Any:
+def put_where(call: Call, x: DistributedArray, mask: Operand, value: object) -> Lowered:
     """`x[mask] = value`."""
     device, rest = call.device, x.shape[mask.ndim :]
     given = value if np.isscalar(value) else call.operand(value, x.dtype)
@@ -101,7 +99,7 @@ def _extract(call: Call, condition: object, arr: object) -> Operand:
 @rule("compress", first=True)
 def _compress(
     call: Call, first: object, second: object, axis: int | None = None, out: None = None
-) -> Any:
+) -> Lowered:
     a, condition = map(call.operand, (first, second) if call.op.method else (second, first))
     if len(shape_of(condition)) != 1 or not shape_of(a) or not is_numeric(condition):
         return NotImplemented
@@ -113,7 +111,7 @@ def _compress(
 
 
 @rule("putmask", "place")
-def _putmask(call: Call, a: Operand, mask: object, values: object) -> Any:
+def _putmask(call: Call, a: Operand, mask: object, values: object) -> Lowered:
     """The values repeat: in `putmask` along the whole array, and in `place` along those picked."""
     picks, given = call.operand(mask), call.operand(values, getattr(a, "dtype", None))
     if type(a) is not DistributedArray or np.size(picks) != a.size or not np.size(given):
@@ -128,14 +126,14 @@ def _putmask(call: Call, a: Operand, mask: object, values: object) -> Any:
         call.device, np.ravel(given), line_layout(np.ravel(given), 0, call.device.size)
     )
     if call.op.name == "putmask":
-        np.copyto(a, np.resize(like, a.shape), where=picks)  # type: ignore[arg-type]
+        np.copyto(a, np.resize(like, a.shape), where=picks)
     elif count := int(picks.sum()):
         a[picks] = np.resize(like, count)
     return None
 
 
 @rule("trim_zeros")
-def _trim_zeros(call: Call, filt: Operand, trim: str = "fb") -> Any:
+def _trim_zeros(call: Call, filt: Operand, trim: str = "fb") -> Lowered:
     if filt.ndim != 1 or not is_numeric(filt) or trim.lower() not in ("fb", "bf", "f", "b"):
         return NotImplemented
     if not (kept := filt != 0).any():

@@ -1,7 +1,5 @@
 """Running totals: each device scans its piece, and adds the total of the pieces before it."""
 
-from typing import Any
-
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
@@ -13,7 +11,7 @@ from parallel_device.distributed.algorithms.lines import lined, sizes_along
 from parallel_device.distributed.array import DistributedArray, new_array
 from parallel_device.distributed.redistribute import Operand, is_numeric
 from parallel_device.distributed.rules.reductions import REORDERABLE
-from parallel_device.distributed.table import Call, Every, rule
+from parallel_device.distributed.table import Call, Every, Lowered, rule
 from parallel_device.spmd.communication import all_gather
 
 
@@ -23,7 +21,9 @@ def _scanned(ufunc: np.ufunc, x: Operand, axis: int, dtype: DTypeLike | None) ->
     return ufunc.accumulate(x, axis, dtype)
 
 
-def scan(call: Call, ufunc: np.ufunc, a: Operand, axis: int | None, dtype: DTypeLike | None) -> Any:
+def scan(
+    call: Call, ufunc: np.ufunc, a: Operand, axis: int | None, dtype: DTypeLike | None
+) -> Lowered:
     if type(a) is not DistributedArray or ufunc not in REORDERABLE or np.dtype(dtype).hasobject:
         return NotImplemented
     if axis is None:
@@ -42,7 +42,7 @@ def scan(call: Call, ufunc: np.ufunc, a: Operand, axis: int | None, dtype: DType
         carried = _scanned(
             ufunc, totals, axis, totals.dtype if totals.dtype.kind in "biu" else None
         )[own]
-        ufunc(carried, local, out=local, where=PerDevice([count > 0 for count in before], True))  # type: ignore[call-overload]
+        ufunc(carried, local, out=local, where=PerDevice([count > 0 for count in before], True))
     return new_array(local, x._layout)
 
 
@@ -53,7 +53,7 @@ def _cumulative(
     axis: int | None = None,
     dtype: DTypeLike | None = None,
     out: None = None,
-) -> Any:
+) -> Lowered:
     ufunc = np.add if call.op.name.endswith("sum") else np.multiply
     if call.op.name.startswith("nan") and a.dtype.kind in "fc":
         return getattr(np, call.op.name[3:])(np.where(np.isnan(a), ufunc.identity, a), axis, dtype)
@@ -69,7 +69,7 @@ def _with_initial(
     axis: int | None = None,
     dtype: DTypeLike | None = None,
     include_initial: bool = False,
-) -> Any:
+) -> Lowered:
     ufunc = np.add if call.op.name.endswith("sum") else np.multiply
     if axis is None and x.ndim > 1:
         return call.refused()
@@ -84,5 +84,5 @@ def _with_initial(
 @rule(Every.ACCUMULATE, first=True)
 def _accumulate(
     call: Call, array: Operand, axis: int = 0, dtype: DTypeLike | None = None, out: None = None
-) -> Any:
+) -> Lowered:
     return scan(call, call.ufunc, array, axis, dtype) if type(axis) is int else NotImplemented

@@ -6,7 +6,6 @@ between, and go on with the part that has the place, until that is small enough 
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from parallel_device.distributed.algorithms.sorting import sample_of, sorted_lin
 from parallel_device.distributed.array import DistributedArray
 from parallel_device.distributed.redistribute import Operand, is_differentiated
 from parallel_device.distributed.rules.reductions import axes_of
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import ABSENT, Call, Given, Lowered, rule
 from parallel_device.spmd.sharding import on_device
 
 GATHER_FROM = 1 << 15  # elements
@@ -40,13 +39,13 @@ CONTINUOUS = {
 }
 
 
-def _count(*masks: Any) -> list[int]:
+def _count(*masks: Given) -> list[int]:
     own = zip(*(on_host(np.add(np.count_nonzero(mask), np.intp(0))) for mask in masks))
     found = everyones(masks[0]._device, "a quantile", [[int(n) for n in row] for row in own])
     return np.sum(found, 0).tolist()
 
 
-def _select(local: Any, size: int, places: Sequence[int]) -> list[np.generic]:
+def _select(local: Given, size: int, places: Sequence[int]) -> list[np.generic]:
     """The values that these places, which ascend, would have if all elements were sorted."""
     if not places:
         return []
@@ -119,14 +118,14 @@ def _reduce(
     a: Operand,
     axis: Axis,
     keepdims: object,
-    model: Any,
+    model: Given,
     q: np.ndarray | None,
     method: str,
-) -> Any:
+) -> Lowered:
     """`model` is the result for a tiny array, and `q` is None for the median."""
     axes = axes_of(a, axis)
 
-    def of_line(line: Any) -> ParallelTensor:
+    def of_line(line: Given) -> ParallelTensor:
         if line.dtype.kind == "f" and np.isnan(line.max()):
             if not call.op.name.startswith("nan") or not (line := line[line == line]).size:
                 if not line.size:
@@ -138,7 +137,7 @@ def _reduce(
         return on_device(call.device, np.mean(_values_at(line, middle)))
 
     result = for_each_line(a, axes, of_line)
-    if keepdims is np._NoValue or not keepdims:  # type: ignore[attr-defined]
+    if keepdims is ABSENT or not keepdims:
         return result
     return result.reshape(*model.shape, *(1 if i in axes else n for i, n in enumerate(a.shape)))
 
@@ -160,7 +159,7 @@ def _median(
     out: None = None,
     overwrite_input: bool = False,
     keepdims: bool = False,
-) -> Any:
+) -> Lowered:
     if not _suits(a, axis):
         return NotImplemented
     return _reduce(call, a, axis, keepdims, np.median(np.zeros(2, a.dtype)), None, "")
@@ -170,13 +169,13 @@ def _median(
 def _quantile(
     call: Call,
     a: Operand,
-    q: Any,
+    q: Given,
     axis: Axis = None,
     out: None = None,
     overwrite_input: bool = False,
     method: str = "linear",
     keepdims: bool = False,
-) -> Any:
+) -> Lowered:
     if not _suits(a, axis) or not np.size(q) or is_differentiated(q):
         return NotImplemented
     q = q if type(q) in (int, float) else np.asarray(q)[()]

@@ -18,7 +18,7 @@ from parallel_device.distributed.redistribute import (
     is_differentiated,
 )
 from parallel_device.distributed.rules.elementwise import mapped
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Given, Lowered, rule
 
 
 def _firsts(ordered: Operand, equal_nan: bool) -> Operand:
@@ -41,10 +41,10 @@ def _unique(
     *,
     equal_nan: bool = True,
     sorted: bool = True,
-) -> Any:
+) -> Lowered:
     if (axis is not None and (ar.ndim > 1 or axis not in (0, -1))) or is_differentiated(ar):
         return NotImplemented
-    line: Any = flat_line(call.device, ar)
+    line: Given = flat_line(call.device, ar)
     if return_index or return_inverse:
         ordered, order = sorted_with_order(line, stable=return_index)
     elif return_counts:
@@ -60,6 +60,7 @@ def _unique(
         results.append(order[firsts])
     if return_inverse:
         inverse = np.empty_like(line, np.intp)
+        del ordered
         inverse[order] = firsts.cumsum() - 1
         results.append(inverse.reshape(ar.shape))
     if return_counts:
@@ -68,7 +69,7 @@ def _unique(
 
 
 @rule("unique_all", "unique_counts", "unique_inverse", "unique_values")
-def _unique_by_name(call: Call, x: Operand, /) -> Any:
+def _unique_by_name(call: Call, x: Operand, /) -> Lowered:
     kind = call.op.name.removeprefix("unique_")
     wanted = kind == "all", kind in ("all", "inverse"), kind in ("all", "counts")
     found = _unique(call, x, *wanted, equal_nan=False)
@@ -84,20 +85,20 @@ def _isin(
     invert: bool = False,
     *,
     kind: str | None = None,
-) -> Any:
+) -> Lowered:
     keys, table = call.operand(element), call.operand(test_elements)
     if not all(can_travel(np.result_type(x)) for x in (keys, table)):
         return NotImplemented
     if type(keys) is DistributedArray and is_small_beside(table, keys):
         table = replicated(table)
         return mapped(call, [keys], lambda pieces: np.isin(pieces[0], table, invert=invert))
-    ordered: Any = np.sort(table, None)
+    ordered: Given = np.sort(table, None)
     found = np.take(ordered, np.searchsorted(ordered, keys), mode="clip") == keys
     return ~found if invert else found
 
 
 def _flat(call: Call, values: object, is_unique: bool) -> Operand:
-    return (np.ravel if is_unique else np.unique)(call.operand(values))  # type: ignore[operator]
+    return (np.ravel if is_unique else np.unique)(call.operand(values))
 
 
 @rule("union1d")
@@ -107,7 +108,7 @@ def _union(call: Call, ar1: object, ar2: object) -> Operand:
 
 @rule("intersect1d", "setxor1d")
 def _shared_or_not(call: Call, ar1: object, ar2: object, assume_unique: bool = False) -> Operand:
-    both: Any = np.sort(np.concatenate([_flat(call, each, assume_unique) for each in (ar1, ar2)]))
+    both: Given = np.sort(np.concatenate([_flat(call, each, assume_unique) for each in (ar1, ar2)]))
     repeated = both[1:] == both[:-1]
     if call.op.name == "intersect1d":
         return both[:-1][repeated]

@@ -34,7 +34,7 @@ from parallel_device.distributed.array import DistributedArray, new_array
 from parallel_device.distributed.placement import STEP_BYTES, Placement, add_up
 from parallel_device.distributed.redistribute import Operand, constant, is_differentiated, shape_of
 from parallel_device.distributed.rules.elementwise import mapped
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Given, Lowered, rule
 from parallel_device.spmd.communication import all_gather
 
 SAMPLES = 2048  # from each device
@@ -53,7 +53,7 @@ def sample_of(local: ParallelTensor) -> np.ndarray:
 def _ranks(x: np.ndarray, splitters: np.ndarray, is_sorted: bool) -> np.ndarray:
     """How many elements are below each splitter, and how many are not above it."""
     if is_sorted:
-        return np.stack([np.searchsorted(x, splitters, side) for side in ("left", "right")])  # type: ignore[call-overload]
+        return np.stack([np.searchsorted(x, splitters, side) for side in ("left", "right")])
     below = [np.count_nonzero(x < each if each == each else x == x) for each in splitters]
     up_to = [np.count_nonzero(x <= each) if each == each else len(x) for each in splitters]
     return np.array([below, up_to], np.intp)
@@ -91,13 +91,13 @@ def sorted_line(x: DistributedArray, stable: bool = False) -> DistributedArray:
     if stable or is_differentiated(x):  # equal values may differ: in the sign of 0, or in slope
         return x[sorted_with_order(x, stable=True)[1]]
     if device.size == 1:
-        return new_array(np.sort(local), x._layout)  # type: ignore[arg-type]
+        return new_array(np.sort(local), x._layout)
     if device.size <= FEW_DEVICES and x.dtype.kind in "iuf" and not device.gpus:
         counts = _counts(local, x.size, is_sorted=False)
         rows = PerDevice([tuple(counts.table[rank].tolist()) for rank in device.local_ids], True)
         local = apply(dealt, (apply(_partitioned, (local, rows)), counts))
     else:
-        counts = _counts(local := np.sort(local), x.size, is_sorted=True)  # type: ignore[assignment]
+        counts = _counts(local := np.sort(local), x.size, is_sorted=True)
         local = apply(dealt, (local, counts))
     local.sort()
     return join(local, "sort", counts.table.sum(0).tolist())
@@ -125,8 +125,8 @@ def _sort(
     order: None = None,
     *,
     stable: bool | None = None,
-) -> Any:
-    np.sort(np.empty(0), kind=kind, stable=stable)  # type: ignore[call-overload]
+) -> Lowered:
+    np.sort(np.empty(0), kind=kind, stable=stable)
     if type(a) is not DistributedArray or order is not None:
         return NotImplemented
     a, axis = (a.reshape(-1), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
@@ -147,11 +147,11 @@ def _sort(
 def _partition_rule(
     call: Call,
     a: Operand,
-    kth: Any,
+    kth: Given,
     axis: int | None = -1,
     kind: str = "introselect",
     order: None = None,
-) -> Any:
+) -> Lowered:
     """A sorted array is partitioned at every place."""
     if type(a) is not DistributedArray or order is not None:
         return NotImplemented
@@ -173,7 +173,7 @@ def _sort_complex(call: Call, a: Operand) -> Operand:
 
 
 @rule("lexsort")
-def _lexsort(call: Call, keys: Any, axis: int = -1) -> Any:
+def _lexsort(call: Call, keys: Given, axis: int = -1) -> Lowered:
     columns = [call.operand(key) for key in keys]
     if axis not in (0, -1) or len({*map(shape_of, columns)}) != 1 or len(shape_of(columns[0])) != 1:
         return NotImplemented
@@ -198,7 +198,7 @@ def replicated(x: Operand) -> Operand:
 @rule("searchsorted")
 def _searchsorted(
     call: Call, a: object, v: object, side: Any = "left", sorter: object = None
-) -> Any:
+) -> Lowered:
     device, table, keys = call.device, call.operand(a), call.operand(v)
     if len(shape_of(table)) != 1:
         return NotImplemented

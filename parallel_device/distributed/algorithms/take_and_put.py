@@ -37,7 +37,7 @@ from parallel_device.distributed.redistribute import (
 )
 from parallel_device.distributed.rules.elementwise import broadcast_shape
 from parallel_device.distributed.rules.indexing import fitted, is_integer
-from parallel_device.distributed.table import Call, Every, rule
+from parallel_device.distributed.table import Call, Every, Given, Lowered, rule
 from parallel_device.spmd.communication import all_reduce
 
 Write = Callable[[ParallelTensor, tuple[Operand, ...], Operand], object]  # target, index, values
@@ -149,9 +149,9 @@ def _own_indices(call: Call, where: Advanced, layout: Layout) -> list[ParallelTe
             for facts in zip(pieces, where.view.shape, where.axes)
         ]
     return [
-        np.broadcast_to(x, shapes) if y.shape != layout.shape or x.replicated else x
+        np.broadcast_to(x, shapes).copy() if y.shape != layout.shape or x.replicated else x
         for x, y in zip(own, where.arrays)
-    ]  # type: ignore[call-overload]
+    ]
 
 
 def _index_layout(call: Call, where: Advanced, shape: Shape) -> Layout:
@@ -191,7 +191,9 @@ def _dealer(call: Call, x: DistributedArray, axis: int, indices: list[ParallelTe
 
 
 def _in_piece(x: DistributedArray, axis: int, indices: Sequence[Any]) -> tuple[ParallelTensor, ...]:
-    return tuple(own - starts_of(x, axis) if at == axis else own for at, own in enumerate(indices))
+    """They are changed in place."""
+    np.subtract(indices[axis], starts_of(x, axis), out=indices[axis])
+    return tuple(indices)
 
 
 def _cut_axis(where: Advanced) -> int:
@@ -227,6 +229,7 @@ def _take(call: Call, where: Advanced) -> DistributedArray:
     if is_small_beside(x, np.broadcast_to(0, (*shape, *rest))):
         return new_array(picked_from(replicated(x), tuple(indices)), _extended(layout, rest))
     x, flat = lined(device, x, axis := _cut_axis(where)), [own.reshape(-1) for own in indices]
+    del indices
     found = _dealer(call, x, axis, flat).ask(
         flat, lambda *own: picked_from(x._local, _in_piece(x, axis, own))
     )
@@ -237,10 +240,10 @@ def _take(call: Call, where: Advanced) -> DistributedArray:
 
 
 @rule(GETITEM)
-def _getitem(call: Call, x: Operand, index: object) -> Any:
+def _getitem(call: Call, x: Operand, index: object) -> Lowered:
     if not shape_of(x) or not can_travel(x.dtype) or (where := _advanced(call, x, index)) is None:
         return NotImplemented
-    result: Any = _take(call, where)
+    result: Given = _take(call, where)
     own = range(result.ndim - len(where.rest))
     return (
         np.moveaxis(result, own, [axis + where.position for axis in own])
@@ -257,12 +260,14 @@ def _values_for(
     given = value if np.isscalar(value) else call.operand(value, dtype)
     own = fitted(call, given, where.view, (*rest[:position], *shape, *rest[position:]))
     if position and shape_of(own):
-        own = own[(None,) * (len(shape) + len(rest) - own.ndim)]  # type: ignore[index, union-attr]
+        own = own[(None,) * (len(shape) + len(rest) - own.ndim)]
         return np.moveaxis(own, range(position, position + len(shape)), range(len(shape)))
     return own
 
 
-def _put(call: Call, where: Advanced, value: object, write: Write, dtype: np.dtype | None) -> Any:
+def _put(
+    call: Call, where: Advanced, value: object, write: Write, dtype: np.dtype | None
+) -> Lowered:
     """Indices that repeat are written in their order."""
     if where.is_mask:
         where = where._replace(arrays=list(where.arrays[0].nonzero()))
@@ -281,13 +286,14 @@ def _put(call: Call, where: Advanced, value: object, write: Write, dtype: np.dty
     dealer = _dealer(call, work, axis, rows)
     if shape_of(values):
         region = _extended(layout, rest)
-        (own,) = pieces_over(device, [values], region, copy=True)
+        (own,) = pieces_over(device, [values], region, copy=values.shape != region.shape)
         own = (
             own
             if values.shape == region.shape
             else np.broadcast_to(own, region.local_shapes(device))
-        )  # type: ignore[call-overload]
+        )
         rows.append(own.reshape(-1, *rest))
+        del own
 
     def take(*arrived: ParallelTensor) -> None:
         with agreed(device, write is not operator.setitem or not is_numeric(values)):
@@ -302,7 +308,7 @@ def _put(call: Call, where: Advanced, value: object, write: Write, dtype: np.dty
 
 
 @rule(SETITEM)
-def _setitem(call: Call, x: Operand, index: object, value: object) -> Any:
+def _setitem(call: Call, x: Operand, index: object, value: object) -> Lowered:
     if type(x) is not DistributedArray or (where := _advanced(call, x, index)) is None:
         return NotImplemented
     if where.is_mask and not (np.ndim(value) and (where.position or _stays_put(where))):
@@ -310,7 +316,7 @@ def _setitem(call: Call, x: Operand, index: object, value: object) -> Any:
     return _put(call, where, value, operator.setitem, x.dtype)
 
 
-def _added_up(call: Call, where: Advanced, value: object) -> Any:
+def _added_up(call: Call, where: Advanced, value: object) -> Lowered:
     """What `np.add.at` adds to a small array: each device sums its own part first."""
     device, x, shape = call.device, where.view, _index_shape(where)
     if (values := _values_for(call, where, shape, value, None)) is None:
@@ -325,7 +331,7 @@ def _added_up(call: Call, where: Advanced, value: object) -> Any:
 
 
 @rule(Every.AT)
-def _at(call: Call, a: Operand, indices: object, b: object = None) -> Any:
+def _at(call: Call, a: Operand, indices: object, b: object = None) -> Lowered:
     ufunc = call.ufunc
     if (
         (b is None) != (ufunc.nin == 1)
@@ -340,7 +346,7 @@ def _at(call: Call, a: Operand, indices: object, b: object = None) -> Any:
             0 if b is None else b,
             lambda x, index, own: ufunc.at(x, index, *[own][: ufunc.nin - 1]),
             None,
-        )  # type: ignore[arg-type]
+        )
     exact = a.dtype.kind in "iufc" and np.can_cast(
         np.result_type(a.dtype, call.operand(b)), a.dtype, "same_kind"
     )

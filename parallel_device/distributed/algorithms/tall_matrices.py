@@ -5,8 +5,6 @@ The matrix's first rows go on top of the stack as they are. Householder's method
 from those rows alone, so the factors have LAPACK's signs too.
 """
 
-from typing import Any
-
 import numpy as np
 
 from parallel_device.core.state import PerDevice
@@ -15,7 +13,7 @@ from parallel_device.distributed.algorithms.sorting import replicated
 from parallel_device.distributed.array import DistributedArray, new_array
 from parallel_device.distributed.primitives import allocate
 from parallel_device.distributed.redistribute import Operand, is_differentiated, shape_of
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Given, Lowered, rule
 from parallel_device.spmd.communication import all_gather
 
 
@@ -47,7 +45,7 @@ class Reduced:
         tops = a._local[self._own(lambda top, start, stop: slice(top))]
         self.stack = all_gather(np.concatenate([tops, triangle]))
 
-    def _own(self, index: Any) -> PerDevice[slice]:
+    def _own(self, index: Given) -> PerDevice[slice]:
         """`index` gets a device's count of first rows, and where its part of the stack lies."""
         ends = np.cumsum([0, *self._heights]).tolist()
         ranks = self._a._device.local_ids
@@ -74,13 +72,13 @@ def _triangle(a: Operand) -> Operand:
 
 
 @rule("linalg.qr")
-def _qr(call: Call, a: Operand, mode: str = "reduced") -> Any:
+def _qr(call: Call, a: Operand, mode: str = "reduced") -> Lowered:
     if not _is_tall(a) or mode not in ("reduced", "r"):
         return NotImplemented
     if mode == "r":
         return _triangle(a)
     small = np.linalg.qr((reduced := Reduced(a, with_columns=True)).stack)
-    return small._replace(Q=reduced.times(small.Q))  # type: ignore[arg-type]
+    return small._replace(Q=reduced.times(small.Q))
 
 
 @rule("linalg.svd")
@@ -90,24 +88,24 @@ def _svd(
     full_matrices: bool = True,
     compute_uv: bool = True,
     hermitian: bool = False,
-) -> Any:
+) -> Lowered:
     if not compute_uv and not hermitian:
         return _singular_values(call, a)
     if not _is_tall(a) or full_matrices or hermitian:
         return NotImplemented
     q, r = np.linalg.qr((reduced := Reduced(a, with_columns=True)).stack)
     small = np.linalg.svd(r, full_matrices=False)
-    return small._replace(U=reduced.times(q @ small.U))  # type: ignore[arg-type]
+    return small._replace(U=reduced.times(q @ small.U))
 
 
 @rule("linalg.svdvals")
-def _singular_values(call: Call, x: Operand, /) -> Any:
+def _singular_values(call: Call, x: Operand, /) -> Lowered:
     tall = x if _is_tall(x) else x.T
     return np.linalg.svd(_triangle(tall), compute_uv=False) if _is_tall(tall) else NotImplemented
 
 
 @rule("linalg.norm", "linalg.cond")
-def _of_singular_values(call: Call, x: Operand, ord: Any = None) -> Any:
+def _of_singular_values(call: Call, x: Operand, ord: Given = None) -> Lowered:
     tall = x if _is_tall(x) else x.T
     if not _is_tall(tall) or ord not in (2, -2, "nuc" if call.op.name == "norm" else None):
         return NotImplemented
@@ -115,8 +113,8 @@ def _of_singular_values(call: Call, x: Operand, ord: Any = None) -> Any:
 
 
 @rule("linalg.matrix_rank")
-def _matrix_rank(call: Call, A: Operand, tol: float | None = None) -> Any:
-    if np.ndim(tol) or (values := _singular_values(call, A)) is NotImplemented:  # type: ignore[arg-type]
+def _matrix_rank(call: Call, A: Operand, tol: float | None = None) -> Lowered:
+    if np.ndim(tol) or (values := _singular_values(call, A)) is NotImplemented:
         return NotImplemented
     return (
         values > (values[0] * max(A.shape) * np.finfo(values.dtype).eps if tol is None else tol)
@@ -124,7 +122,7 @@ def _matrix_rank(call: Call, A: Operand, tol: float | None = None) -> Any:
 
 
 @rule("linalg.pinv")
-def _pinv(call: Call, a: Operand, rcond: float | None = None) -> Any:
+def _pinv(call: Call, a: Operand, rcond: float | None = None) -> Lowered:
     if not _is_tall(a):
         return NotImplemented
     reduced = Reduced(a, with_columns=True)
@@ -132,7 +130,7 @@ def _pinv(call: Call, a: Operand, rcond: float | None = None) -> Any:
 
 
 @rule("linalg.lstsq")
-def _lstsq(call: Call, a: object, b: object, rcond: float | None = None) -> Any:
+def _lstsq(call: Call, a: object, b: object, rcond: float | None = None) -> Lowered:
     """The triangle of the matrix with `b` beside it has the same solution and residuals."""
     x, y = call.operand(a), call.operand(b)
     if (
@@ -151,7 +149,7 @@ def _lstsq(call: Call, a: object, b: object, rcond: float | None = None) -> Any:
 
 
 @rule("polyfit")
-def _polyfit(call: Call, x: Operand, y: object, deg: int) -> Any:
+def _polyfit(call: Call, x: Operand, y: object, deg: int) -> Lowered:
     """With columns scaled to length 1, for a better condition. A poor fit is left to NumPy."""
     values = call.operand(y)
     if (
@@ -161,7 +159,7 @@ def _polyfit(call: Call, x: Operand, y: object, deg: int) -> Any:
         or not 0 <= deg < len(x) // 2 - 2
     ):
         return NotImplemented
-    powers = np.vander(x + 0.0, int(deg) + 1)  # type: ignore[operator]
+    powers = np.vander(x + 0.0, int(deg) + 1)
     scale = replicated(np.linalg.norm(powers, axis=0))
     found, _, rank, _ = np.linalg.lstsq(
         powers / scale, values + 0.0, len(x) * np.finfo(powers.dtype).eps

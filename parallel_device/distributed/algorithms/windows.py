@@ -1,7 +1,5 @@
 """`convolve`, `correlate` and sliding windows: each device fetches a halo as wide as the window."""
 
-from typing import Any
-
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
@@ -16,11 +14,11 @@ from parallel_device.distributed.layout import balanced, layout_of
 from parallel_device.distributed.mirrors import Link
 from parallel_device.distributed.primitives import nothing_of, view_of
 from parallel_device.distributed.redistribute import Operand, is_numeric, piece, shape_of
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Given, Lowered, rule
 
 
 @rule("convolve", "correlate")
-def _convolve(call: Call, a: object, v: object, mode: str | None = None) -> Any:
+def _convolve(call: Call, a: object, v: object, mode: str | None = None) -> Lowered:
     device, signal, kernel = call.device, call.operand(a), call.operand(v)
     mode = mode or ("full" if call.op.name == "convolve" else "valid")
     if any(len(shape_of(x)) != 1 or not x.size or not is_numeric(x) for x in (signal, kernel)):
@@ -47,19 +45,19 @@ def _convolve(call: Call, a: object, v: object, mode: str | None = None) -> Any:
     for rank, box in zip(device.local_ids, layout.local_boxes(device)):
         start = own[rank][0] - region.boxes[rank][0][0]
         cuts.append(slice(start, start + volume(box)))
-    return new_array(view_of(full, PerDevice(cuts, varying=True)), layout)  # type: ignore[arg-type]
+    return new_array(view_of(full, PerDevice(cuts, varying=True)), layout)
 
 
 @rule(sliding_window_view)
 def _windows(
     call: Call,
     x: Operand,
-    window_shape: Any,
-    axis: Any = None,
+    window_shape: Given,
+    axis: Given = None,
     *,
     subok: bool = False,
     writeable: bool = False,
-) -> Any:
+) -> Lowered:
     """The windows are a view of a mirror, which has each device's piece with its halo."""
     if (
         type(x) is not DistributedArray

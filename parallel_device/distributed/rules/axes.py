@@ -17,7 +17,14 @@ from parallel_device.distributed.array import DistributedArray
 from parallel_device.distributed.fallback import whole
 from parallel_device.distributed.placement import Labels, Placement
 from parallel_device.distributed.redistribute import Operand, can_travel, is_numeric, shape_of
-from parallel_device.distributed.table import Arguments, Call, Every, rule
+from parallel_device.distributed.table import (
+    Arguments,
+    Call,
+    Every,
+    Given,
+    Lowered,
+    rule,
+)
 
 Function = Callable[..., Any]
 
@@ -37,14 +44,14 @@ def _result_labels(labels: Labels, axes: Sequence[int], ndim: int, leading: int)
 def along_axes(
     call: Call,
     operands: Sequence[Operand],
-    axis: Any,
+    axis: Given,
     compute: Callable[[list[Operand]], PyTree],
     *,
     moves: bool = True,
     leading: int = 0,
     reduces: bool = False,
     may_fail: bool = True,
-) -> Any:
+) -> Lowered:
     """`compute` on pieces that have all of `axis`. The operands have equally many axes, and
     broadcast along the others. The results may have `leading` new axes. Unless the split `moves`,
     this is only for an array that isn't cut there."""
@@ -75,7 +82,7 @@ def along_axes(
     ):
         return NotImplemented
 
-    def wrapped(local: ParallelTensor) -> Any:
+    def wrapped(local: ParallelTensor) -> Lowered:
         own = _result_labels(labels, sorted(set(axes)), local.ndim, leading)
         return placement.result(
             local, own, reduces=reduces or local.ndim - leading < ndim, keeps_order=not leading
@@ -90,7 +97,7 @@ def by_axis(
     data: str = "",
     needed_whole: str = "",
     **how: bool,
-) -> Any:
+) -> Lowered:
     """A call of one of NumPy's functions with an `axis` or `axes`. `data` are the parameters that
     are laid out like its first; `needed_whole` are those that every device needs all of."""
     arguments = Arguments(call, function)
@@ -155,7 +162,7 @@ def _declared(
     call: Call,
     *_: object,
     **__: object,
-) -> Any:
+) -> Lowered:
     if call.op.name in (".sort", ".partition"):  # in place
         return NotImplemented
     return by_axis(call, function, data, needed_whole, **how)
@@ -174,14 +181,14 @@ declare("fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft")
 
 
 @rule(".partition")
-def _partition_in_place(call: Call, a: Operand, *args: Any, **kwargs: Any) -> None:
+def _partition_in_place(call: Call, a: Operand, *args: Given, **kwargs: Given) -> None:
     a[...] = np.partition(a, *args, **kwargs)
 
 
 @rule("compress")
 def _compress(
     call: Call, first: Operand, second: Operand, axis: int | None = None, out: None = None
-) -> Any:
+) -> Lowered:
     a, condition = (first, second) if call.op.method else (second, first)
     if type(a) is not DistributedArray or a.ndim < 2 or axis is None:
         return NotImplemented
@@ -190,7 +197,9 @@ def _compress(
 
 
 @rule("insert")
-def _insert(call: Call, arr: Operand, obj: Any, values: Any, axis: int | None = None) -> Any:
+def _insert(
+    call: Call, arr: Operand, obj: Given, values: Given, axis: int | None = None
+) -> Lowered:
     if np.ndim(values) or type(obj) is DistributedArray:
         return NotImplemented
     return along_axes(
@@ -200,8 +209,8 @@ def _insert(call: Call, arr: Operand, obj: Any, values: Any, axis: int | None = 
 
 @rule("apply_along_axis")
 def _apply_along_axis(
-    call: Call, func1d: Function, axis: int, arr: Operand, *args: Any, **kwargs: Any
-) -> Any:
+    call: Call, func1d: Function, axis: int, arr: Operand, *args: Given, **kwargs: Any
+) -> Lowered:
     """The user's own function may have state, and must see every row in turn: it is gathered."""
     function = (
         getattr(func1d, "__wrapped__", func1d)
@@ -229,7 +238,7 @@ _PURE = keys_of(
 @rule(Every.ACCUMULATE, Every.REDUCE)
 def _accumulate(
     call: Call, array: Operand, axis: Any = 0, dtype: Any = None, out: None = None, **options: Any
-) -> Any:
+) -> Lowered:
     if any(map(np.ndim, options.values())):
         return NotImplemented
     named = {"axis": axis, "dtype": dtype, **options}
@@ -242,7 +251,7 @@ def _accumulate(
 @rule(Every.REDUCEAT)
 def _reduceat(
     call: Call, array: Operand, indices: Operand, axis: int = 0, dtype: Any = None, out: None = None
-) -> Any:
+) -> Lowered:
     if type(array) is not DistributedArray or array.ndim < 2:
         return NotImplemented
     starts = whole(call, indices)
@@ -254,7 +263,7 @@ def _reduceat(
 @rule(*(f"fft.{kind}fft{rank}" for kind in ("", "i", "r", "ir") for rank in "2n"))
 def _fft_of_several_axes(
     call: Call, a: Operand, s: Any = None, axes: Any = ..., norm: Any = None, out: None = None
-) -> Any:
+) -> Lowered:
     """One axis at a time, those that are whole first: so `fft2` moves the array once."""
     kind, rank = call.op.name[:-4], call.op.name[-1]
     if axes is ...:

@@ -20,7 +20,7 @@ from parallel_device.distributed.agreement import agreed
 from parallel_device.distributed.array import DistributedArray
 from parallel_device.distributed.placement import Labels, Placement, add_up
 from parallel_device.distributed.redistribute import Operand, is_numeric, shape_of
-from parallel_device.distributed.table import Call, Every, rule
+from parallel_device.distributed.table import Call, Every, Given, Lowered, rule
 
 Compute = Callable[[list[Operand]], PyTree]
 LETTERS = string.ascii_uppercase + string.ascii_lowercase  # as einsum numbers them
@@ -55,7 +55,7 @@ def contract(
     output: Labels,
     compute: Compute | None = None,
     broadcasts: Callable[[Any], bool] = _is_batch,
-) -> Any:
+) -> Lowered:
     """An op that is linear in each operand, and sums over the factors that `output` lacks."""
     if not all(is_numeric(x) for x, _ in operands):
         return NotImplemented
@@ -94,7 +94,7 @@ def _dot_on_threads(call: Call, a: Operand, b: Operand, flat: bool = False) -> C
 
 
 @rule("matmul", "linalg.matmul", grows=True)
-def _matmul(call: Call, x1: object, x2: object, /) -> Any:
+def _matmul(call: Call, x1: object, x2: object, /) -> Lowered:
     a, b, m, n = _pair(call, x1, x2)
     if not m or not n or call.op.pure:
         return NotImplemented
@@ -112,7 +112,7 @@ def _tensordot(
     left: Sequence[int],
     right: Sequence[int],
     compute: Compute | None = None,
-) -> Any:
+) -> Lowered:
     first = list(range(len(shape_of(a))))
     second = [
         left[right.index(axis)] if axis in right else len(first) + axis
@@ -124,7 +124,7 @@ def _tensordot(
 
 
 @rule("dot", "inner", grows=True)
-def _dot(call: Call, a: object, b: object, out: None = None) -> Any:
+def _dot(call: Call, a: object, b: object, out: None = None) -> Lowered:
     x, y, m, n = _pair(call, a, b)
     if not m or not n:
         return _tensordot(call, x, y, [], [])
@@ -132,7 +132,7 @@ def _dot(call: Call, a: object, b: object, out: None = None) -> Any:
 
 
 @rule("tensordot", "linalg.tensordot", grows=True)
-def _general_dot(call: Call, a: object, b: object, axes: Any = 2) -> Any:
+def _general_dot(call: Call, a: object, b: object, axes: Given = 2) -> Lowered:
     x, y, m, n = _pair(call, a, b)
     given = axes if isinstance(axes, tuple | list) else (range(-axes, 0), range(axes))
     try:
@@ -149,7 +149,7 @@ def _general_dot(call: Call, a: object, b: object, axes: Any = 2) -> Any:
 
 
 @rule("outer", "linalg.outer", grows=True)
-def _outer(call: Call, a: object, b: object, out: None = None) -> Any:
+def _outer(call: Call, a: object, b: object, out: None = None) -> Lowered:
     x, y, m, n = _pair(call, a, b)
     if not m or not n or (call.op.rule_key is np.linalg.outer and m * n > 1):
         return NotImplemented
@@ -157,7 +157,7 @@ def _outer(call: Call, a: object, b: object, out: None = None) -> Any:
 
 
 @rule("vdot")
-def _vdot(call: Call, a: object, b: object, /) -> Any:
+def _vdot(call: Call, a: object, b: object, /) -> Lowered:
     x, y, m, n = _pair(call, a, b)
     if shape_of(x) != shape_of(y):
         x, y, m = np.ravel(x), np.ravel(y), 1
@@ -167,7 +167,7 @@ def _vdot(call: Call, a: object, b: object, /) -> Any:
 
 
 @rule("vecdot", "linalg.vecdot")
-def _vecdot(call: Call, x1: object, x2: object, /, *, axis: int = -1) -> Any:
+def _vecdot(call: Call, x1: object, x2: object, /, *, axis: int = -1) -> Lowered:
     a, b, m, n = _pair(call, x1, x2)
     if not m or not n:
         return NotImplemented
@@ -178,7 +178,7 @@ def _vecdot(call: Call, x1: object, x2: object, /, *, axis: int = -1) -> Any:
 
 
 @rule("matvec", "vecmat")
-def _matvec(call: Call, x1: object, x2: object, /) -> Any:
+def _matvec(call: Call, x1: object, x2: object, /) -> Lowered:
     a, b, m, n = _pair(call, x1, x2)
     left, right = ("ij", "j") if call.op.name == "matvec" else ("j", "ji")
     if m < len(left) or n < len(right):
@@ -207,7 +207,7 @@ def _term_labels(term: str, ndim: int) -> list[Hashable] | None:
 
 
 @rule("einsum", grows=True)
-def _einsum(call: Call, *args: Any, optimize: Any = False, **options: Any) -> Any:
+def _einsum(call: Call, *args: Given, optimize: Given = False, **options: Given) -> Lowered:
     text, given = _subscripts(args)
     inputs, arrow, result = text.partition("->")
     terms, operands = inputs.split(","), [call.operand(x) for x in given]
@@ -221,7 +221,7 @@ def _einsum(call: Call, *args: Any, optimize: Any = False, **options: Any) -> An
     found = [_term_labels(term, len(shape_of(x))) for term, x in zip(terms, operands)]
     labels = [own for own in found if own is not None]
     counts = Counter(label for own in labels for label in own)
-    batch = sorted(filter(_is_batch, counts))  # type: ignore[type-var]
+    batch = sorted(filter(_is_batch, counts))
     once = "".join(
         sorted(str(label) for label, n in counts.items() if n == 1 and label not in batch)
     )
@@ -256,7 +256,7 @@ def _einsum(call: Call, *args: Any, optimize: Any = False, **options: Any) -> An
 
 
 @rule("linalg.multi_dot")
-def _multi_dot(call: Call, arrays: Sequence[object]) -> Any:
+def _multi_dot(call: Call, arrays: Sequence[object]) -> Lowered:
     """The cheapest neighbours first."""
     chain = [call.operand(x) for x in arrays] if isinstance(arrays, list | tuple) else []
     if (
@@ -275,7 +275,7 @@ def _multi_dot(call: Call, arrays: Sequence[object]) -> Any:
 
 
 @rule("kron", grows=True)
-def _kron(call: Call, a: object, b: object) -> Any:
+def _kron(call: Call, a: object, b: object) -> Lowered:
     x, y, m, n = _pair(call, a, b)
     if not m or not n or not call.is_large((*x.shape, *y.shape)):
         return NotImplemented
@@ -295,7 +295,9 @@ def _kron(call: Call, a: object, b: object) -> Any:
     )
 
 
-def batched(call: Call, values: Sequence[object], cores: Sequence[int], compute: Compute) -> Any:
+def batched(
+    call: Call, values: Sequence[object], cores: Sequence[int], compute: Compute
+) -> Lowered:
     """An op on the last `cores` axes of each operand, repeated over those before them."""
     arrays = [call.operand(x) for x in values]
     if any(len(shape_of(x)) < core or not is_numeric(x) for x, core in zip(arrays, cores)):
@@ -314,7 +316,7 @@ def batched(call: Call, values: Sequence[object], cores: Sequence[int], compute:
     with agreed(call.device, may_fail=True):
         results = compute(pieces)
 
-    def wrapped(local: ParallelTensor) -> Any:
+    def wrapped(local: ParallelTensor) -> Lowered:
         extra = local.ndim - len(batch)
         return placement.result(
             local, [*batch, *[None] * extra], reduces=not extra, keeps_order=False
@@ -324,7 +326,7 @@ def batched(call: Call, values: Sequence[object], cores: Sequence[int], compute:
 
 
 @rule(Every.GENERALISED)
-def _generalised_ufunc(call: Call, *args: object) -> Any:
+def _generalised_ufunc(call: Call, *args: object) -> Lowered:
     signature = call.op.ufunc and call.op.ufunc.signature or ""
     cores = [
         len(re.findall(r"\w+", own)) for own in re.findall(r"\(.*?\)", signature.partition("->")[0])
@@ -338,14 +340,14 @@ def _generalised_ufunc(call: Call, *args: object) -> Any:
     *(f"linalg.{name}" for name in "inv det slogdet cholesky qr svd svdvals eigh eigvalsh".split()),
     *(f"linalg.{name}" for name in "pinv matrix_power matrix_rank cond".split()),
 )
-def _of_matrices(call: Call, a: object, /, *args: object, **kwargs: object) -> Any:
-    if any(map(np.ndim, (*args, *kwargs.values()))):  # type: ignore[arg-type]
+def _of_matrices(call: Call, a: object, /, *args: object, **kwargs: object) -> Lowered:
+    if any(map(np.ndim, (*args, *kwargs.values()))):
         return NotImplemented
     return batched(call, [a], [2], lambda pieces: apply(call.op, (pieces[0], *args), kwargs))
 
 
 @rule("linalg.solve")
-def _solve(call: Call, a: object, b: object) -> Any:
+def _solve(call: Call, a: object, b: object) -> Lowered:
     x, y, m, n = _pair(call, a, b)
     if m == 2 and n == 2 and type(x) is not DistributedArray:  # each column is a system of its own
         placement = Placement(call.device, [(x, [None, None]), (y, [None, 0])], [0])
@@ -362,7 +364,7 @@ def _complex_eigen(a: Array, vectors: bool) -> list[Array]:
 
 
 @rule("linalg.eig", "linalg.eigvals")
-def _eig(call: Call, a: Operand) -> Any:
+def _eig(call: Call, a: Operand) -> Lowered:
     """NumPy's results are real only if every matrix's are."""
     vectors = call.op.name == "eig"
     results = batched(call, [a], [2], lambda pieces: apply(_complex_eigen, (pieces[0], vectors)))
@@ -382,7 +384,7 @@ def _cross(
     axisb: int = -1,
     axisc: int = -1,
     axis: int | None = None,
-) -> Any:
+) -> Lowered:
     x, y, m, n = _pair(call, a, b)
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     if not m or not n:

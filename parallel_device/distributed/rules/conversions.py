@@ -11,12 +11,12 @@ from parallel_device.distributed.agreement import agreed
 from parallel_device.distributed.array import DistributedArray, new_array
 from parallel_device.distributed.redistribute import Operand, can_travel, is_numeric
 from parallel_device.distributed.strides import Order
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Given, Lowered, rule
 
 
 def order_for(x: Operand, order: str | None) -> Order:
     """That of a new array's axes in memory, by NumPy's `order=`."""
-    np.empty(0).copy(order)  # type: ignore[arg-type]
+    np.empty(0).copy(order)
     letter = (order or "K").upper()
     if letter == "F" or (letter == "A" and x.flags.fnc):
         return tuple(range(x.ndim))[::-1]
@@ -28,8 +28,8 @@ def _converted(
     dtype: DTypeLike | None,
     order: str | None,
     copy: bool | None,
-    casting: Any = "unsafe",
-) -> Any:
+    casting: Given = "unsafe",
+) -> Lowered:
     if type(x) is not DistributedArray:
         return NotImplemented
     target, wanted = x.dtype if dtype is None else np.dtype(dtype), order_for(x, order)
@@ -60,19 +60,19 @@ def _astype_method(
     casting: str = "unsafe",
     subok: bool = True,
     copy: bool = True,
-) -> Any:
+) -> Lowered:
     return _converted(x, np.dtype(dtype), order, bool(copy) or None, casting)
 
 
 @rule(np.astype)
 def _astype(
     call: Call, x: Operand, dtype: DTypeLike, /, *, copy: bool = True, device: object = None
-) -> Any:
+) -> Lowered:
     return _converted(x, np.dtype(dtype), "K", bool(copy) or None)
 
 
 @rule("copy")
-def _copy(call: Call, a: Operand, order: str | None = None, subok: bool = False) -> Any:
+def _copy(call: Call, a: Operand, order: str | None = None, subok: bool = False) -> Lowered:
     return _converted(a, None, order or ("C" if call.op.method else "K"), True)
 
 
@@ -94,15 +94,15 @@ def _nested(call: Call, value: object, dtype: DTypeLike | None) -> Operand:
 @rule("array", "asarray", "asanyarray")
 def _array(
     call: Call,
-    object: Any,
+    object: Given,
     dtype: DTypeLike | None = None,
     order: str | None = None,
     *,
-    copy: Any = ...,
+    copy: Given = ...,
     subok: bool = False,
     ndmin: int = 0,
-    device: Any = None,
-) -> Any:
+    device: Given = None,
+) -> Lowered:
     if dtype is not None and np.dtype(dtype).hasobject:
         return NotImplemented
     copy = (call.op.name == "array" or None) if copy is ... else copy
@@ -113,7 +113,7 @@ def _array(
 
 
 @rule("ascontiguousarray", "asfortranarray")
-def _contiguous(call: Call, a: Operand, dtype: DTypeLike | None = None) -> Any:
+def _contiguous(call: Call, a: Operand, dtype: DTypeLike | None = None) -> Lowered:
     a = _nested(call, a, dtype)
     return _converted(a, dtype, "C" if call.op.name == "ascontiguousarray" else "F", None)
 
@@ -121,7 +121,7 @@ def _contiguous(call: Call, a: Operand, dtype: DTypeLike | None = None) -> Any:
 @rule("asarray_chkfinite")
 def _finite(
     call: Call, a: Operand, dtype: DTypeLike | None = None, order: str | None = None
-) -> Any:
+) -> Lowered:
     if (x := _converted(a, dtype, order, None)) is not NotImplemented and x.dtype.kind in "fc":
         call.complain_if(~np.isfinite(x), ValueError, "array must not contain infs or NaNs")
     return x
@@ -130,7 +130,7 @@ def _finite(
 @rule("require")
 def _require(
     call: Call, a: Operand, dtype: DTypeLike | None = None, requirements: Any = None
-) -> Any:
+) -> Lowered:
     np.require(np.empty(0), None, requirements)  # NumPy's errors
     letters = {flag[0].upper() for flag in requirements or ()}
     if (x := _converted(a, dtype, next(iter(letters & {"C", "F"}), None), None)) is NotImplemented:

@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -24,7 +23,7 @@ from parallel_device.distributed.rules.conversions import order_for
 from parallel_device.distributed.rules.diagonals import set_diagonal
 from parallel_device.distributed.rules.indexing import is_integer
 from parallel_device.distributed.strides import Order
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Given, Lowered, rule
 
 _ZEROS = function_op(np.zeros)
 
@@ -56,12 +55,12 @@ def _filled(
 ) -> DistributedArray:
     result = zeros(call, layout, dtype, order)
     if call.op.name.startswith(("ones", "full")):
-        np.copyto(result, call.operand(value), casting="unsafe")  # type: ignore[arg-type]
+        np.copyto(result, call.operand(value), casting="unsafe")
     return result
 
 
 def _fortran(shape: Shape, order: str) -> Order:
-    return tuple(range(len(shape)))[::-1] if np.empty((2, 2), order=order).flags.fnc else ()  # type: ignore[call-overload]
+    return tuple(range(len(shape)))[::-1] if np.empty((2, 2), order=order).flags.fnc else ()
 
 
 @rule("zeros", "ones", "empty", grows=True)
@@ -72,7 +71,7 @@ def _zeros(
     order: str = "C",
     *,
     device: object = None,
-) -> Any:
+) -> Lowered:
     if not (own := large_shape(call, shape)) or not _suits(dtype):
         return NotImplemented
     return _filled(call, default_layout(own, call.device.size), dtype, _fortran(own, order), 1)
@@ -87,7 +86,7 @@ def _full(
     order: str = "C",
     *,
     device: object = None,
-) -> Any:
+) -> Lowered:
     if not (own := large_shape(call, shape)):
         return NotImplemented
     if not _suits(
@@ -101,7 +100,7 @@ def _full(
 
 def _like(
     call: Call, a: object, value: object, dtype: DTypeLike | None, order: str, shape: object
-) -> Any:
+) -> Lowered:
     model = call.operand(a)
     own = large_shape(call, shape_of(model) if shape is None else shape)
     if (
@@ -128,7 +127,7 @@ def _zeros_like(
     shape: object = None,
     *,
     device: object = None,
-) -> Any:
+) -> Lowered:
     return _like(call, a, 1, dtype, order, shape)
 
 
@@ -143,7 +142,7 @@ def _full_like(
     shape: object = None,
     *,
     device: object = None,
-) -> Any:
+) -> Lowered:
     return _like(call, a, fill_value, dtype, order, shape)
 
 
@@ -168,20 +167,20 @@ def _is_real(value: object) -> bool:
     return isinstance(value, int | float | np.integer | np.floating)
 
 
-def _number(value: Any) -> Any:
+def _number(value: Given) -> Lowered:
     return np.asarray(value)[()] if type(value) is ParallelTensor else value
 
 
 @rule("arange", grows=True)
 def _arange(
     call: Call,
-    start: Any = 0,
-    stop: Any = None,
-    step: Any = 1,
+    start: Given = 0,
+    stop: Given = None,
+    step: Given = 1,
     dtype: DTypeLike | None = None,
     *,
     device: object = None,
-) -> Any:
+) -> Lowered:
     """Element i is the first plus i times the gap to the second, in the result's dtype."""
     given = (0, start, step) if stop is None else (start, stop, step)
     if not all(map(_is_real, given)):
@@ -210,8 +209,8 @@ def _arange(
 @rule("linspace", grows=True)
 def _linspace(
     call: Call,
-    start: Any,
-    stop: Any,
+    start: Given,
+    stop: Given,
     num: int = 50,
     endpoint: bool = True,
     retstep: bool = False,
@@ -219,7 +218,7 @@ def _linspace(
     axis: int = 0,
     *,
     device: object = None,
-) -> Any:
+) -> Lowered:
     if (
         not (_is_real(start) and _is_real(stop) and (shape := large_shape(call, num)))
         or num < 2
@@ -250,13 +249,13 @@ def _linspace(
 @rule("logspace", grows=True)
 def _logspace(
     call: Call,
-    start: Any,
-    stop: Any,
+    start: Given,
+    stop: Given,
     num: int = 50,
     endpoint: bool = True,
-    base: Any = 10.0,
+    base: Given = 10.0,
     dtype: DTypeLike | None = None,
-) -> Any:
+) -> Lowered:
     if (
         not _is_real(base)
         or (powers := _linspace(call, start, stop, num, endpoint)) is NotImplemented
@@ -275,7 +274,7 @@ def _eye(
     order: str = "C",
     *,
     device: object = None,
-) -> Any:
+) -> Lowered:
     if not (shape := large_shape(call, (N, N if M is None else M))) or not _suits(dtype):
         return NotImplemented
     result = zeros(call, default_layout(shape, call.device.size), dtype, _fortran(shape, order))
@@ -284,12 +283,12 @@ def _eye(
 
 
 @rule("identity", grows=True)
-def _identity(call: Call, n: int, dtype: DTypeLike | None = None) -> Any:
+def _identity(call: Call, n: int, dtype: DTypeLike | None = None) -> Lowered:
     return _eye(call, n, dtype=np.dtype(dtype))
 
 
 @rule("tri", grows=True)
-def _tri(call: Call, N: int, M: int | None = None, k: int = 0, dtype: DTypeLike = float) -> Any:
+def _tri(call: Call, N: int, M: int | None = None, k: int = 0, dtype: DTypeLike = float) -> Lowered:
     if not (shape := large_shape(call, (N, N if M is None else M))) or not _suits(dtype):
         return NotImplemented
     ones = zeros(call, default_layout(shape, call.device.size), bool)
@@ -298,7 +297,7 @@ def _tri(call: Call, N: int, M: int | None = None, k: int = 0, dtype: DTypeLike 
 
 
 @rule("diag", "diagflat", grows=True)
-def _diag(call: Call, v: object, k: int = 0) -> Any:
+def _diag(call: Call, v: object, k: int = 0) -> Lowered:
     x = call.operand(v)
     if call.op.name == "diag" and len(shape_of(x)) != 1:
         return x.diagonal(k) if type(x) is DistributedArray and x.ndim == 2 else NotImplemented
@@ -330,7 +329,7 @@ def grid_of(
 @rule("meshgrid", grows=True)
 def _meshgrid(
     call: Call, *xi: object, copy: bool = True, sparse: bool = False, indexing: str = "xy"
-) -> Any:
+) -> Lowered:
     lines = [call.operand(x) for x in xi]
     if indexing not in ("xy", "ij") or not all(shape_of(x) and _suits(x.dtype) for x in lines):
         return NotImplemented
@@ -371,7 +370,7 @@ def _line(call: Call, steps: slice, dtype: np.dtype) -> Operand:
 
 
 @rule(np.mgrid.__getitem__, grows=True)
-def _mgrid(call: Call, key: Any) -> Any:
+def _mgrid(call: Call, key: Given) -> Lowered:
     items = key if isinstance(key, tuple) else (key,)
     numbers = (
         [n for item in items for n in (item.start, item.stop, item.step) if n is not None]
@@ -402,11 +401,11 @@ def _mgrid(call: Call, key: Any) -> Any:
 def _fromfunction(
     call: Call,
     function: Callable[..., object],
-    shape: Any,
+    shape: Given,
     *,
     dtype: DTypeLike = float,
     **kwargs: object,
-) -> Any:
+) -> Lowered:
     if not large_shape(call, shape):
         return NotImplemented
     grids = _indices(call, shape, dtype)
@@ -417,7 +416,7 @@ def _fromfunction(
 @rule("indices", grows=True)
 def _indices(
     call: Call, dimensions: Sequence[int], dtype: DTypeLike = int, sparse: bool = False
-) -> Any:
+) -> Lowered:
     if sparse or not isinstance(dimensions, tuple | list) or not dimensions or not _suits(dtype):
         return NotImplemented
     if not (shape := large_shape(call, (len(dimensions), *dimensions))):

@@ -1,7 +1,5 @@
 """Diagonals and triangles. Each device has its own offset from the whole array's diagonal."""
 
-from typing import Any
-
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
@@ -12,7 +10,7 @@ from parallel_device.distributed.boxes import Interval
 from parallel_device.distributed.layout import Layout, layout_of
 from parallel_device.distributed.redistribute import Operand, laid_out, pieces_over, shape_of
 from parallel_device.distributed.rules.indexing import viewed
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Lowered, rule
 
 
 def _offsets(x: DistributedArray, offset: int, rows: int, columns: int) -> PerDevice[int]:
@@ -89,7 +87,7 @@ def set_diagonal(x: DistributedArray, value: Operand, offset: int = 0) -> None:
 
 
 @rule("fill_diagonal")
-def _fill_diagonal(call: Call, a: Operand, val: object, wrap: bool = False) -> Any:
+def _fill_diagonal(call: Call, a: Operand, val: object, wrap: bool = False) -> Lowered:
     value = call.operand(val)
     if (
         type(a) is not DistributedArray
@@ -102,7 +100,7 @@ def _fill_diagonal(call: Call, a: Operand, val: object, wrap: bool = False) -> A
 
 
 @rule("tril", "triu")
-def _triangle(call: Call, m: Operand, k: int = 0) -> Any:
+def _triangle(call: Call, m: Operand, k: int = 0) -> Lowered:
     if type(m) is not DistributedArray:
         return NotImplemented
     if m.ndim == 1:

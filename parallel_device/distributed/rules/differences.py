@@ -13,9 +13,7 @@ from parallel_device.distributed.boxes import lengths, slices_within, volume, wi
 from parallel_device.distributed.layout import Layout, layout_of
 from parallel_device.distributed.primitives import nothing_of, view_of
 from parallel_device.distributed.redistribute import Operand, piece, shape_of
-from parallel_device.distributed.table import Call, rule
-
-ABSENT: Any = np._NoValue  # type: ignore[attr-defined]
+from parallel_device.distributed.table import ABSENT, Call, Lowered, rule
 
 
 def _neighbours(x: Operand, axis: int) -> tuple[Operand, Operand]:
@@ -31,7 +29,7 @@ def _diff(
     axis: int = -1,
     prepend: object = ABSENT,
     append: object = ABSENT,
-) -> Any:
+) -> Lowered:
     if n <= 0 or not shape_of(x := call.operand(a)):
         return a if n == 0 else NotImplemented
     axis = normalize_axis_index(axis, x.ndim)
@@ -45,7 +43,7 @@ def _diff(
 
 
 @rule("ediff1d")
-def _ediff1d(call: Call, ary: Operand, to_end: object = None, to_begin: object = None) -> Any:
+def _ediff1d(call: Call, ary: Operand, to_end: object = None, to_begin: object = None) -> Lowered:
     if type(ary) is not DistributedArray:
         return NotImplemented
     steps = np.subtract(*_neighbours(ary.ravel(), 0))
@@ -54,7 +52,9 @@ def _ediff1d(call: Call, ary: Operand, to_end: object = None, to_begin: object =
 
 
 @rule("trapezoid")
-def _trapezoid(call: Call, y: object, x: Operand = None, dx: Operand = 1.0, axis: int = -1) -> Any:
+def _trapezoid(
+    call: Call, y: object, x: Operand = None, dx: Operand = 1.0, axis: int = -1
+) -> Lowered:
     if not shape_of(heights := call.operand(y)):
         return NotImplemented
     own = normalize_axis_index(axis, heights.ndim)
@@ -100,7 +100,7 @@ def _slope(
 @rule("gradient")
 def _gradient(
     call: Call, f: Operand, *varargs: object, axis: Any = None, edge_order: int = 1
-) -> Any:
+) -> Lowered:
     if type(f) is not DistributedArray:
         return NotImplemented
     axes = tuple(range(f.ndim)) if axis is None else normalize_axis_tuple(axis, f.ndim)

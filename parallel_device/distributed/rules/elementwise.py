@@ -35,7 +35,15 @@ from parallel_device.distributed.redistribute import (
     shape_of,
 )
 from parallel_device.distributed.strides import USUAL, Order
-from parallel_device.distributed.table import Arguments, Call, Every, rule
+from parallel_device.distributed.table import (
+    ABSENT,
+    Arguments,
+    Call,
+    Every,
+    Given,
+    Lowered,
+    rule,
+)
 
 _ALWAYS_SUCCEED = frozenset(x for x in vars(np).values() if isinstance(x, np.ufunc)) - {np.power}
 
@@ -86,7 +94,7 @@ def mapped(
     compute: Callable[[list[Operand]], PyTree],
     may_fail: bool = True,
     order: Order | None = None,
-) -> Any:
+) -> Lowered:
     """`compute` of each device's pieces, as distributed arrays."""
     if (shape := broadcast_shape(operands)) is None:
         return call.refused()
@@ -121,7 +129,7 @@ def _patched(
     options: Kwargs,
 ) -> DistributedArray:
     """The edges come first: `out` may overlap an operand."""
-    device, op = call.device, function_op(call.op.ufunc)  # type: ignore[arg-type]
+    device, op = call.device, function_op(call.op.ufunc)
     arrivals = [pieces_over(device, inputs, region) for region in patches.edges]
     edges = [apply(op, tuple(pieces), options) for pieces in arrivals]
     if out is None:
@@ -163,8 +171,13 @@ def _write(
 
 @rule(Every.ELEMENTWISE, grows=True)
 def _ufunc(
-    call: Call, *args: Any, out: Any = None, where: object = True, order: str = "K", **options: Any
-) -> Any:
+    call: Call,
+    *args: Given,
+    out: Any = None,
+    where: object = True,
+    order: str = "K",
+    **options: Any,
+) -> Lowered:
     op, ufunc = call.op, call.op.ufunc
     assert ufunc is not None
     given = args[:1] if op.pure else args[ufunc.nin :] or (out if type(out) is tuple else (out,))
@@ -205,16 +218,16 @@ def _ufunc(
     return mapped(call, operands, compute, may_fail, () if order == "C" else None)
 
 
-def _misfit(call: Call) -> Any:
+def _misfit(call: Call) -> Lowered:
     """NumPy's error for a result that doesn't fit `out`."""
     if call.op.pure is None:
         return call.refused()
     out = {"out": call.args[0]}
-    return call._replace(op=function_op(call.op.ufunc), kwargs=out).refused()  # type: ignore[arg-type]
+    return call._replace(op=function_op(call.op.ufunc), kwargs=out).refused()
 
 
 @rule(REUSING)
-def _reusing(call: Call, op: Op, position: int, *args: Any) -> Any:
+def _reusing(call: Call, op: Op, position: int, *args: Given) -> Lowered:
     """Whether a temporary is reused may differ between processes, so nothing else depends on it."""
     spare, other, device = args[position], args[1 - position], call.device
     if (
@@ -236,11 +249,11 @@ def _reusing(call: Call, op: Op, position: int, *args: Any) -> Any:
     out = new_array(spare._local, spare._layout)
     del spare._local  # so that a name which nothing could see fails, and isn't silently changed
     args = (other, out) if position else (out, other)
-    return _ufunc(Call(function_op(op.ufunc), device, args, {"out": out}, 0), *args, out=out)  # type: ignore[arg-type]
+    return _ufunc(Call(function_op(op.ufunc), device, args, {"out": out}, 0), *args, out=out)
 
 
 @rule(Every.OUTER, grows=True)
-def _outer(call: Call, a: object, b: object, /, **options: Any) -> Any:
+def _outer(call: Call, a: object, b: object, /, **options: Given) -> Lowered:
     left, right = call.operand(a), call.operand(b)
     if "where" in options or not (shape_of(left) and shape_of(right)):
         return NotImplemented
@@ -257,13 +270,13 @@ def _function(
     call: Call,
     *_: object,
     **__: object,
-) -> Any:
+) -> Lowered:
     arguments = Arguments(call, function)
     given = {
         name: value
         for name, value in arguments.given.items()
-        if value is not None and value is not np._NoValue
-    }  # type: ignore[attr-defined]
+        if value is not None and value is not ABSENT
+    }
     names = [name for name in broadcast if name in given]
     others = [value for name, value in given.items() if name not in (*broadcast, *needed_whole)]
     operands = operands_of(call, [given[name] for name in names])
@@ -323,14 +336,16 @@ def _maybe_complex(call: Call, x: Operand) -> Operand:
 
 
 @rule("unravel_index")
-def _unravel_index(call: Call, indices: Operand, shape: Any, order: str = "C") -> Any:
+def _unravel_index(call: Call, indices: Operand, shape: Given, order: str = "C") -> Lowered:
     if type(indices) is not DistributedArray or type(shape) is DistributedArray:
         return NotImplemented
     return mapped(call, [indices], lambda pieces: apply(call.op, (pieces[0], shape, order)))
 
 
 @rule("ravel_multi_index")
-def _ravel_multi_index(call: Call, multi_index: Any, dims: Any, *args: Any, **kwargs: Any) -> Any:
+def _ravel_multi_index(
+    call: Call, multi_index: Given, dims: Given, *args: Given, **kwargs: Given
+) -> Lowered:
     if type(dims) is DistributedArray or (operands := operands_of(call, list(multi_index))) is None:
         return NotImplemented
     return mapped(
@@ -339,7 +354,7 @@ def _ravel_multi_index(call: Call, multi_index: Any, dims: Any, *args: Any, **kw
 
 
 @rule("vander")
-def _vander(call: Call, x: Operand, N: int | None = None, increasing: bool = False) -> Any:
+def _vander(call: Call, x: Operand, N: int | None = None, increasing: bool = False) -> Lowered:
     if type(x) is not DistributedArray or x.ndim != 1 or N == 0:
         return NotImplemented
     placement = Placement(call.device, [(x, [0])], [0], as_it_lies=True)
@@ -353,7 +368,7 @@ def _conjugate(call: Call, x: DistributedArray, out: None = None) -> Operand:
 
 
 @rule("where", grows=True)
-def _where(call: Call, condition: object, x: object, y: object, /) -> Any:
+def _where(call: Call, condition: object, x: object, y: object, /) -> Lowered:
     if (operands := operands_of(call, [condition, x, y])) is None:
         return NotImplemented
     return mapped(
@@ -365,7 +380,7 @@ def _where(call: Call, condition: object, x: object, y: object, /) -> Any:
 
 
 @rule("select")
-def _select(call: Call, condlist: Any, choicelist: Any, default: object = 0) -> Any:
+def _select(call: Call, condlist: Given, choicelist: Given, default: object = 0) -> Lowered:
     if not isinstance(condlist, list | tuple) or not isinstance(choicelist, list | tuple):
         return NotImplemented
     if (operands := operands_of(call, [*condlist, *choicelist, default])) is None:
@@ -375,7 +390,9 @@ def _select(call: Call, condlist: Any, choicelist: Any, default: object = 0) -> 
 
 
 @rule("choose")
-def _choose(call: Call, a: object, choices: Any, out: None = None, mode: str = "raise") -> Any:
+def _choose(
+    call: Call, a: object, choices: Given, out: None = None, mode: str = "raise"
+) -> Lowered:
     if (operands := operands_of(call, [a, *choices])) is None:
         return NotImplemented
     return mapped(
@@ -386,7 +403,7 @@ def _choose(call: Call, a: object, choices: Any, out: None = None, mode: str = "
 @rule("copyto")
 def _copyto(
     call: Call, dst: Operand, src: object, casting: str = "same_kind", where: object = True
-) -> Any:
+) -> Lowered:
     operands = operands_of(call, [src, where])
     if (
         type(dst) is not DistributedArray
@@ -402,8 +419,8 @@ def _copyto(
 
 @rule("nan_to_num")
 def _nan_to_num_in_place(
-    call: Call, x: Operand, copy: bool = True, *args: Any, **kwargs: Any
-) -> Any:
+    call: Call, x: Operand, copy: bool = True, *args: Given, **kwargs: Any
+) -> Lowered:
     if copy or type(x) is not DistributedArray:
         return NotImplemented
     x[...] = np.nan_to_num(x, True, *args, **kwargs)

@@ -19,7 +19,7 @@ from parallel_device.distributed.exchange import fetch
 from parallel_device.distributed.layout import Layout, everywhere, layout_of
 from parallel_device.distributed.primitives import nothing_of, view_of
 from parallel_device.distributed.redistribute import Operand, assign, can_travel, shape_of
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Lowered, rule
 
 # A basic index with an int or a range for each axis, and None for each new one.
 Items = tuple[int | range | None, ...]
@@ -146,7 +146,7 @@ def _has_ellipsis(index: object) -> bool:
 
 
 @rule(GETITEM)
-def _getitem(call: Call, x: Operand, index: object) -> Any:
+def _getitem(call: Call, x: Operand, index: object) -> Lowered:
     if type(x) is not DistributedArray:
         return NotImplemented
     if isinstance(index, str) and x.dtype.names and not x.dtype[index].shape:  # a record's field
@@ -185,7 +185,7 @@ def fitted(call: Call, value: object, target: DistributedArray, shape: Shape) ->
 
 
 @rule(SETITEM)
-def _setitem(call: Call, x: Operand, index: object, value: object) -> Any:
+def _setitem(call: Call, x: Operand, index: object, value: object) -> Lowered:
     if type(x) is not DistributedArray:
         return NotImplemented
     if isinstance(index, str) and x.dtype.names:
@@ -210,7 +210,7 @@ def _setitem(call: Call, x: Operand, index: object, value: object) -> Any:
 
 
 @rule(".fill")
-def _fill(call: Call, x: DistributedArray, value: object) -> Any:
+def _fill(call: Call, x: DistributedArray, value: object) -> Lowered:
     if type(x) is not DistributedArray or not np.isscalar(value):
         return NotImplemented
     assign(x, value)

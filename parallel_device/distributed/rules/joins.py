@@ -7,7 +7,6 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -34,12 +33,12 @@ from parallel_device.distributed.redistribute import (
 )
 from parallel_device.distributed.rules.axes import along_axes
 from parallel_device.distributed.rules.indexing import is_integer
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Given, Lowered, rule
 
 MOST_ROWS = 64  # of an array that stands for a list of arrays; each row takes a step
 
 
-def _arrays(call: Call, given: Any) -> list[Operand]:
+def _arrays(call: Call, given: Given) -> list[Operand]:
     """Empty if it isn't a list of them."""
     few_rows = type(given) is DistributedArray and len(given) <= MOST_ROWS
     items = given if isinstance(given, list | tuple) or few_rows else ()
@@ -60,8 +59,8 @@ def _concatenate(
     out: None = None,
     *,
     dtype: DTypeLike | None = None,
-    casting: Any = "same_kind",
-) -> Any:
+    casting: Given = "same_kind",
+) -> Lowered:
     arrays = _arrays(call, given)
     if axis is None:
         arrays, axis = [x.reshape(-1) for x in arrays], 0
@@ -78,7 +77,7 @@ def _concatenate(
         named = {} if dtype is None else {"dtype": dtype, "casting": casting}
         result = along_axes(
             call, arrays, axis, lambda pieces: np.concatenate(pieces, axis, **named), may_fail=False
-        )  # type: ignore[call-overload]
+        )
         if result is not NotImplemented:
             return result
     layout = balanced(shape, axis, count) if shape[axis] >= count else default_layout(shape, count)
@@ -89,7 +88,9 @@ def _concatenate(
 
 
 @rule("stack")
-def _stack(call: Call, arrays: object, axis: int = 0, out: None = None, **options: Any) -> Any:
+def _stack(
+    call: Call, arrays: object, axis: int = 0, out: None = None, **options: Given
+) -> Lowered:
     if not (own := _arrays(call, arrays)):
         return NotImplemented
     if len({x.shape for x in own}) > 1:
@@ -98,14 +99,14 @@ def _stack(call: Call, arrays: object, axis: int = 0, out: None = None, **option
 
 
 @rule("vstack", "hstack", "dstack", "column_stack")
-def _stack_by_name(call: Call, tup: object, **options: Any) -> Any:
+def _stack_by_name(call: Call, tup: object, **options: Given) -> Lowered:
     if not (arrays := _arrays(call, tup)):
         return NotImplemented
     name = call.op.name
     if name == "column_stack":
         return np.concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in arrays], 1)
     lift = {"hstack": np.atleast_1d, "vstack": np.atleast_2d, "dstack": np.atleast_3d}[name]
-    arrays = [lift(x) for x in arrays]  # type: ignore[operator]
+    arrays = [lift(x) for x in arrays]
     axis = {"hstack": min(arrays[0].ndim - 1, 1), "vstack": 0, "dstack": 2}[name]
     return np.concatenate(arrays, axis, **options)
 
@@ -116,7 +117,7 @@ def _append(call: Call, arr: object, values: object, axis: int | None = None) ->
 
 
 @rule(np.r_.__getitem__, np.c_.__getitem__)
-def _by_indexing(call: Call, key: object) -> Any:
+def _by_indexing(call: Call, key: object) -> Lowered:
     """Of arrays and numbers; slices and directives are left to NumPy."""
     items = key if isinstance(key, tuple) else (key,)
     if any(isinstance(item, slice | str) for item in items):
@@ -130,7 +131,7 @@ def _by_indexing(call: Call, key: object) -> Any:
 
 
 @rule("block")
-def _block(call: Call, arrays: object) -> Any:
+def _block(call: Call, arrays: object) -> Lowered:
     def leaves(item: object, depth: int) -> list[tuple[object, int]]:
         if type(item) is not list:
             return [(item, depth)]
@@ -141,7 +142,7 @@ def _block(call: Call, arrays: object) -> Any:
         return NotImplemented
     ndim = max(depths[0], *map(np.ndim, found))
 
-    def joined(item: Any, left: int) -> Operand:
+    def joined(item: Given, left: int) -> Operand:
         if left:
             return np.concatenate([joined(each, left - 1) for each in item], -left)
         (x,) = _arrays(call, [item])
@@ -151,7 +152,7 @@ def _block(call: Call, arrays: object) -> Any:
 
 
 @rule("roll")
-def _roll(call: Call, a: Operand, shift: Any, axis: Any = None) -> Any:
+def _roll(call: Call, a: Operand, shift: Given, axis: Given = None) -> Lowered:
     if type(a) is not DistributedArray:
         return NotImplemented
     if axis is None:
@@ -221,7 +222,9 @@ def _pad_sources(mode: str, before: int, after: int, length: int) -> tuple[slice
 
 
 @rule("pad")
-def _pad(call: Call, array: Operand, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
+def _pad(
+    call: Call, array: Operand, pad_width: Given, mode: Given = "constant", **options: Given
+) -> Lowered:
     if (
         type(array) is not DistributedArray
         or not isinstance(mode, str)
@@ -262,7 +265,7 @@ def _pad(call: Call, array: Operand, pad_width: Any, mode: Any = "constant", **o
 
 
 @rule("repeat")
-def _repeat(call: Call, a: Operand, repeats: Any, axis: int | None = None) -> Any:
+def _repeat(call: Call, a: Operand, repeats: Given, axis: int | None = None) -> Lowered:
     """With one count, each piece grows where it is."""
     if type(a) is not DistributedArray or not is_integer(repeats) or repeats < 1:
         return NotImplemented
@@ -276,7 +279,7 @@ def _repeat(call: Call, a: Operand, repeats: Any, axis: int | None = None) -> An
 
 
 @rule("tile", grows=True)
-def _tile(call: Call, A: object, reps: Any) -> Any:
+def _tile(call: Call, A: object, reps: Given) -> Lowered:
     (x,), counts = _arrays(call, [A]), np.atleast_1d(np.asarray(reps))
     if (
         counts.ndim > 1
@@ -297,7 +300,7 @@ def _tile(call: Call, A: object, reps: Any) -> Any:
 
 
 @rule(np.resize)
-def _resize(call: Call, a: Operand, new_shape: Any) -> Any:
+def _resize(call: Call, a: Operand, new_shape: Given) -> Lowered:
     shape = np.atleast_1d(np.asarray(new_shape)).tolist()
     if (
         type(a) is not DistributedArray

@@ -41,7 +41,7 @@ from parallel_device.distributed.redistribute import (
 )
 from parallel_device.distributed.rules.creation import large_shape
 from parallel_device.distributed.rules.elementwise import broadcast_shape
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Given, Lowered, rule
 from parallel_device.spmd.generators import HostGenerator, draw_op
 
 SLAB = 1 << 16  # values; they stay in the cache on their way into a piece
@@ -139,12 +139,12 @@ def _skipper(stream: HostGenerator, name: str, options: Kwargs) -> Callable[[int
 
     def skip(count: int) -> None:
         before = bits.state  # with half a word, perhaps, which `advance` would drop
-        bits.state = {**before, "state": bits.advance(count).state["state"]}  # type: ignore[typeddict-item]
+        bits.state = {**before, "state": bits.advance(count).state["state"]}
 
     return skip
 
 
-def _copy_state(source: Any, target: Any) -> None:
+def _copy_state(source: Given, target: Given) -> None:
     if isinstance(source, np.random.RandomState):
         target.set_state(source.get_state(legacy=False))
     else:
@@ -199,7 +199,9 @@ def _slab_of(x: Operand, size: Shape, slab: Box) -> Operand:
     return x[as_slices(region.boxes[0])]
 
 
-def _draw(name: str, call: Call, streams: PerDevice[Any], *args: object, **kwargs: object) -> Any:
+def _draw(
+    name: str, call: Call, streams: PerDevice[Any], *args: object, **kwargs: object
+) -> Lowered:
     stream = streams.values[0]
     if name in ("rand", "randn"):
         name, args, kwargs = (

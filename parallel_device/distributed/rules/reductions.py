@@ -28,7 +28,15 @@ from parallel_device.distributed.redistribute import (
     shape_of,
 )
 from parallel_device.distributed.rules.elementwise import broadcast_shape
-from parallel_device.distributed.table import Arguments, Call, Every, rule
+from parallel_device.distributed.table import (
+    ABSENT,
+    Arguments,
+    Call,
+    Every,
+    Given,
+    Lowered,
+    rule,
+)
 
 Function = Callable[..., Any]
 
@@ -49,7 +57,7 @@ _METHODS: dict[np.ufunc, Function] = {
 }
 
 
-def axes_of(x: Operand, axis: Any) -> tuple[int, ...]:
+def axes_of(x: Operand, axis: Given) -> tuple[int, ...]:
     ndim = len(shape_of(x))
     if isinstance(axis, list):
         raise TypeError("'list' object cannot be interpreted as an integer")
@@ -77,7 +85,7 @@ def _combining(ufunc: np.ufunc, stack: ParallelTensor) -> ParallelTensor:
 
 def _with_tied_gradient(
     function: Function, a: Operand, axis: Axis, keepdims: bool, options: Kwargs
-) -> Any:
+) -> Lowered:
     """An extreme whose gradient is shared equally by all elements that have it, on any device."""
     fixed = constant(a)
     wins = fixed == (value := function(fixed, axis=axis, keepdims=True, **options))
@@ -91,9 +99,9 @@ def _with_tied_gradient(
     return new_array(apply(with_value, (own, value._local)), value._layout)
 
 
-def reduce(call: Call, function: Function, ufunc: np.ufunc, given: Kwargs) -> Any:
+def reduce(call: Call, function: Function, ufunc: np.ufunc, given: Kwargs) -> Lowered:
     """`function` is NumPy's, and reduces with `ufunc`. `given` has its arguments by name."""
-    options = {k: v for k, v in given.items() if v is not np._NoValue and k != "out"}  # type: ignore[attr-defined]
+    options = {k: v for k, v in given.items() if v is not ABSENT and k != "out"}
     a, where = call.operand(options.pop("a")), call.operand(options.pop("where", True))
     axis, keepdims = options.pop("axis", None), bool(options.pop("keepdims", False))
     if options.get("dtype", 0) is None:
@@ -144,7 +152,7 @@ def reduce(call: Call, function: Function, ufunc: np.ufunc, given: Kwargs) -> An
     return total.astype(narrow) if widened else total
 
 
-def _named(function: Function, ufunc: np.ufunc, call: Call, *_: object, **__: object) -> Any:
+def _named(function: Function, ufunc: np.ufunc, call: Call, *_: object, **__: object) -> Lowered:
     return reduce(call, function, ufunc, Arguments(call, function).given)
 
 
@@ -163,7 +171,7 @@ for _names, _ufunc in {
 
 
 @rule(Every.REDUCE)
-def _ufunc_reduce(call: Call, array: Operand, *args: object, **kwargs: object) -> Any:
+def _ufunc_reduce(call: Call, array: Operand, *args: object, **kwargs: object) -> Lowered:
     given = dict(zip(("axis", "dtype", "out", "keepdims", "initial", "where"), args))
     return reduce(call, call.op.function, call.ufunc, {"a": array, "axis": 0, **given, **kwargs})
 
@@ -186,10 +194,10 @@ def _best(
 @rule("argmax", "argmin")
 def _arg_extreme(
     call: Call, a: Operand, axis: int | None = None, out: None = None, *, keepdims: bool = False
-) -> Any:
+) -> Lowered:
     if not (is_numeric(a) or a.dtype.kind in "mM") or isinstance(axis, tuple):
         return NotImplemented
-    name, keepdims = call.op.bare_name, keepdims is not np._NoValue and bool(keepdims)  # type: ignore[attr-defined]
+    name, keepdims = call.op.bare_name, keepdims is not ABSENT and bool(keepdims)
     reduction = Reduction(call, constant(a), axis, keepdims)
     placement, labels = reduction.placement, reduction.labels
     if not placement.is_partial:
@@ -201,14 +209,14 @@ def _arg_extreme(
     (values, _), (positions, layout) = (placement.partials(x, labels) for x in own)
     with np.errstate(invalid="ignore"):  # NaN beats any number, and the first of equals wins
         wins = (values == getattr(values, name[3:])(0)) | (values != values)
-    first: Any = np.where(wins, positions, a.size).min(0)
+    first: Given = np.where(wins, positions, a.size).min(0)
     return first if layout is None else new_array(first, layout)
 
 
 @rule("nanargmax", "nanargmin")
 def _nan_arg_extreme(
     call: Call, a: Operand, axis: int | None = None, out: None = None, **options: Any
-) -> Any:
+) -> Lowered:
     name = call.op.name[3:]
     if a.dtype.kind in "fc":
         missing = np.isnan(a)

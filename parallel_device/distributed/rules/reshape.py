@@ -27,7 +27,7 @@ from parallel_device.distributed.redistribute import Operand, assign, laid_out
 from parallel_device.distributed.rules.indexing import view, viewed
 from parallel_device.distributed.rules.views import transposed
 from parallel_device.distributed.strides import Strides
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Lowered, rule
 
 
 class Group(NamedTuple):
@@ -158,7 +158,7 @@ def reshaped(x: DistributedArray, shape: Shape, copy: bool | None) -> Distribute
     own = _without_ones(shape)
     if x.shape != _without_ones(x.shape):
         items = [0 if length == 1 else range(length) for length in x.shape]
-        x = view(x, tuple(items) if x.size > 1 else (range(1), *items[1:]))  # type: ignore[arg-type]
+        x = view(x, tuple(items) if x.size > 1 else (range(1), *items[1:]))
     if copy or not _can_merge(x.shape, x.strides, _groups(x.shape, own)):
         if copy is False:
             raise ValueError("Unable to avoid creating a copy while reshaping.")
@@ -186,7 +186,7 @@ def _is_fortran(x: DistributedArray, order: str | None) -> bool:
 @rule("reshape")
 def _reshape(
     call: Call, a: Operand, /, *args: object, copy: bool | None = None, **kwargs: Any
-) -> Any:
+) -> Lowered:
     if type(a) is not DistributedArray:
         return NotImplemented
     if not (shape := call._replace(kwargs=kwargs).on_stand_ins().shape):
@@ -198,7 +198,7 @@ def _reshape(
 
 @rule("ravel", "flatten")
 def _ravel(call: Call, a: DistributedArray, order: str | None = "C") -> DistributedArray:
-    np.empty(0).ravel(order)  # type: ignore[arg-type]
+    np.empty(0).ravel(order)
     if (order or "C").upper() == "K":
         a = transposed(a, strides.full_order(a.ndim, a._order))
     elif _is_fortran(a, order):

@@ -21,10 +21,7 @@ from parallel_device.distributed.redistribute import (
 from parallel_device.distributed.rules.axes import by_axis
 from parallel_device.distributed.rules.elementwise import broadcast_shape, operands_of
 from parallel_device.distributed.rules.reductions import axes_of
-from parallel_device.distributed.table import Call, rule
-
-Rule = Callable[..., Any]
-ABSENT: Any = np._NoValue  # type: ignore[attr-defined]
+from parallel_device.distributed.table import ABSENT, Call, Given, Lowered, Rule, rule
 
 
 def reduction(*names: str, data: str = "") -> Callable[[Rule], Rule]:
@@ -85,7 +82,7 @@ class Sample:
             self.kept(x).sum(self.axes, dtype, keepdims=keepdims),
             self.count(keepdims, dtype),
         )
-        with np.errstate(**{} if self.mask is None else {"invalid": "ignore"}):  # type: ignore[arg-type]
+        with np.errstate(**{} if self.mask is None else {"invalid": "ignore"}):
             return total / count
 
 
@@ -99,7 +96,7 @@ def _mean(
     keepdims: bool = False,
     *,
     where: Operand = True,
-) -> Any:
+) -> Lowered:
     if type(a) is not DistributedArray or not (kinds := _dtypes(np.mean, a.dtype, dtype)):
         return NotImplemented
     sample, keepdims = Sample(call, a, axis, where), keepdims is not ABSENT and bool(keepdims)
@@ -136,7 +133,7 @@ def _variance(
     where: Operand = True,
     mean: Operand = None,
     correction: float = ABSENT,
-) -> Any:
+) -> Lowered:
     """In two passes, as NumPy's is: the sum of squares alone would lose a small spread."""
     if type(a) is not DistributedArray or not (kinds := _dtypes(np.var, a.dtype, dtype)):
         return NotImplemented
@@ -176,7 +173,7 @@ def _average(
     returned: bool = False,
     *,
     keepdims: bool = False,
-) -> Any:
+) -> Lowered:
     x, keepdims = call.operand(a), keepdims is not ABSENT and bool(keepdims)
     weights = None if weights is None else call.operand(weights)
     if not is_numeric(x) or not shape_of(x) or not (weights is None or is_numeric(weights)):
@@ -198,7 +195,7 @@ def _average(
     return (mean, np.zeros_like(mean) + total) if returned else mean
 
 
-def _vector_norm(x: Operand, order: Any, axes: tuple[int, ...], keepdims: bool) -> Operand:
+def _vector_norm(x: Operand, order: Given, axes: tuple[int, ...], keepdims: bool) -> Operand:
     if (
         order == 2
         and len(axes) == x.ndim
@@ -222,7 +219,7 @@ def _floating(x: Operand) -> Operand:
 @reduction("linalg.norm")
 def _norm(
     call: Call, x: Operand, ord: Any = None, axis: Axis = None, keepdims: bool = False
-) -> Any:
+) -> Lowered:
     if type(x) is not DistributedArray or not is_numeric(x):
         return NotImplemented
     axes = axes_of(x, axis)
@@ -241,24 +238,26 @@ def _norm(
 @rule("linalg.vector_norm")
 def _any_vector_norm(
     call: Call, x: Operand, /, *, axis: Axis = None, keepdims: bool = False, ord: Any = 2
-) -> Any:
+) -> Lowered:
     if not is_numeric(x) or isinstance(ord, str):
         return NotImplemented
     return _vector_norm(_floating(x), 2 if ord is None else ord, axes_of(x, axis), keepdims)
 
 
 @rule("linalg.matrix_norm")
-def _matrix_norm(call: Call, x: Operand, /, *, keepdims: bool = False, ord: Any = "fro") -> Operand:
+def _matrix_norm(
+    call: Call, x: Operand, /, *, keepdims: bool = False, ord: Given = "fro"
+) -> Operand:
     return np.linalg.norm(x, ord, (-2, -1), keepdims)
 
 
 @rule("allclose")
-def _allclose(call: Call, *args: Any, **kwargs: Any) -> bool:
+def _allclose(call: Call, *args: Given, **kwargs: Given) -> bool:
     return bool(np.all(np.isclose(*args, **kwargs)))
 
 
 @rule("array_equal", "array_equiv")
-def _array_equal(call: Call, a1: object, a2: object, equal_nan: bool = False) -> Any:
+def _array_equal(call: Call, a1: object, a2: object, equal_nan: bool = False) -> Lowered:
     if (operands := operands_of(call, [a1, a2])) is None:
         return NotImplemented
     a, b = operands

@@ -1,7 +1,5 @@
 """Views that reorder, add, drop, cut or stretch axes. None of them moves an element."""
 
-from typing import Any
-
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import as_strided
@@ -15,7 +13,7 @@ from parallel_device.distributed.layout import layout_of, permuted
 from parallel_device.distributed.primitives import view_of
 from parallel_device.distributed.redistribute import Operand, can_travel, shape_of
 from parallel_device.distributed.rules.indexing import Items, view, viewed
-from parallel_device.distributed.table import Call, rule
+from parallel_device.distributed.table import Call, Given, Lowered, rule
 
 MOST_PROBED_AXES = 20
 
@@ -30,7 +28,7 @@ def transposed(x: DistributedArray, order: tuple[int, ...]) -> DistributedArray:
     *"rollaxis squeeze expand_dims flip fliplr flipud rot90".split(),
     *"atleast_1d atleast_2d atleast_3d".split(),
 )
-def _rearrange(call: Call, x: Operand, *args: object, **kwargs: object) -> Any:
+def _rearrange(call: Call, x: Operand, *args: object, **kwargs: object) -> Lowered:
     """NumPy does it to a tiny array, whose strides then show where each axis has gone."""
     if call.op.name.startswith("atleast") and args:
         return tuple(call.device.apply(call.op, (each,), {}, call.device) for each in (x, *args))
@@ -67,7 +65,7 @@ def _rearrange(call: Call, x: Operand, *args: object, **kwargs: object) -> Any:
     return transposed(x, tuple(next(added) if a is None else present.index(a) for a in sources))
 
 
-def _sections(x: Operand, where: Any, axis: int, equal: bool) -> Any:
+def _sections(x: Operand, where: Given, axis: int, equal: bool) -> Lowered:
     if type(x) is not DistributedArray:
         return NotImplemented
     length = x.shape[axis := normalize_axis_index(axis, x.ndim)]
@@ -80,12 +78,12 @@ def _sections(x: Operand, where: Any, axis: int, equal: bool) -> Any:
 
 
 @rule("split", "array_split")
-def _split(call: Call, ary: Operand, indices_or_sections: Any, axis: int = 0) -> Any:
+def _split(call: Call, ary: Operand, indices_or_sections: Given, axis: int = 0) -> Lowered:
     return _sections(ary, indices_or_sections, axis, call.op.name == "split")
 
 
 @rule("vsplit", "hsplit", "dsplit")
-def _split_by_name(call: Call, ary: Operand, indices_or_sections: Any) -> Any:
+def _split_by_name(call: Call, ary: Operand, indices_or_sections: Given) -> Lowered:
     ndim = len(shape_of(ary))
     axis, least = {"v": (0, 2), "h": (min(ndim - 1, 1), 1), "d": (2, 3)}[call.op.name[0]]
     return _sections(ary, indices_or_sections, axis, True) if ndim >= least else NotImplemented
@@ -105,13 +103,13 @@ def stretched(x: DistributedArray, shape: Shape) -> DistributedArray:
         for box in x._layout.boxes
     ]
     layout = layout_of(shape, boxes, x._layout.split)
-    local = np.broadcast_to(x._local, layout.local_shapes(x._device))  # type: ignore[call-overload]
+    local = np.broadcast_to(x._local, layout.local_shapes(x._device))
     steps = tuple(0 if flag else step for flag, step in zip(grows, x.strides))
     return viewed(x, local, layout, steps, writeable=False)
 
 
 @rule("broadcast_to")
-def _broadcast_to(call: Call, array: Operand, shape: object, subok: bool = False) -> Any:
+def _broadcast_to(call: Call, array: Operand, shape: object, subok: bool = False) -> Lowered:
     return (
         stretched(array, call.on_stand_ins().shape)
         if type(array) is DistributedArray
@@ -132,13 +130,13 @@ def _part(call: Call, val: DistributedArray) -> DistributedArray:
         return viewed(val, call.on_pieces((val._local,), {}), val._layout, val.strides)
     if call.op.bare_name == "real":
         return val
-    zeros: Any = np.zeros_like(val)
+    zeros: Given = np.zeros_like(val)
     zeros.flags.writeable = False
     return zeros
 
 
 @rule(".view")
-def _view(call: Call, x: DistributedArray, dtype: Any = None) -> Any:
+def _view(call: Call, x: DistributedArray, dtype: Given = None) -> Lowered:
     if dtype is None or dtype is np.ndarray:
         return viewed(x, view_of(x._local, ...), x._layout, x.strides)
     if isinstance(dtype, type) and issubclass(dtype, np.ndarray):
@@ -156,11 +154,11 @@ def _extent(shape: Shape, steps: Shape) -> int:
 def _as_strided(
     call: Call,
     x: Operand,
-    shape: Any = None,
-    strides: Any = None,
+    shape: Given = None,
+    strides: Given = None,
     subok: bool = False,
     writeable: bool = True,
-) -> Any:
+) -> Lowered:
     """Every device gets a mirror with NumPy's strides, and so with NumPy's gaps."""
     if type(x) is not DistributedArray:
         return NotImplemented
