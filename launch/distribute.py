@@ -107,7 +107,7 @@ def _speak_once() -> None:
         if category is not par.GatherWarning:
             show(message, category, *where, **options)
 
-    warnings.showwarning = show_own  # type: ignore[assignment]
+    warnings.showwarning = show_own
 
 
 def _act_as_one(comm: collectives.Communicator, pipes: str) -> None:

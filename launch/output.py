@@ -55,7 +55,7 @@ def run_job(command: Command, processes: int, prefix: bool, pipes_input: bool = 
     """Returns the job's exit status. With `pipes_input`, standard input goes past the launcher:
     MPICH's ends a job that reads it too slowly."""
     with tempfile.TemporaryDirectory(prefix="parallel-device-") as folder:
-        streams = {"stdin": subprocess.DEVNULL} if pipes_input else {}
+        stdin = subprocess.DEVNULL if pipes_input else None
         if pipes_input:
             os.mkfifo(pipe := os.path.join(folder, INPUT_PIPE))
             threading.Thread(target=_pass_input_on, args=(pipe,), daemon=True).start()
@@ -67,7 +67,8 @@ def run_job(command: Command, processes: int, prefix: bool, pipes_input: bool = 
                         lines = _Lines(stream.buffer, f"[{rank}] ".encode() * prefix)
                         # Open for writing too, so that it never reads as ended.
                         pipes.register(os.open(path, os.O_RDWR), selectors.EVENT_READ, lines)
-                with Supervisor(*command(folder), Path(folder), processes, **streams) as job:
+                words, environment = command(folder)
+                with Supervisor(words, environment, Path(folder), processes, stdin=stdin) as job:
                     while (ready := pipes.select(0.05)) or not job.has_ended():
                         for key, _ in ready:
                             key.data.add(os.read(key.fd, 1 << 16))

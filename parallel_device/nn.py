@@ -285,7 +285,7 @@ def _segments_of_pieces(call: Call, data: Value, ids: Value, count: int, ufunc: 
     placement = Placement(call.device, [(data, axes), (ids, axes[: ids.ndim])], rest)
     totals = call.on_pieces((*placement.pieces, operator.index(count), ufunc), {}, may_fail=True)
     combine = add_up if ufunc is np.add else partial(np.prod, axis=0)
-    return placement.result(totals, [None, *rest], combine=combine, keeps_order=False)
+    return placement.result(totals, [None, *rest], combine=combine, keeps_order=False)  # type: ignore[arg-type]
 
 
 def segment_sum(data: ArrayLike, ids: ArrayLike, count: int) -> Value:

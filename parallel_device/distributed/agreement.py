@@ -32,6 +32,7 @@ def _errstate_variable() -> contextvars.ContextVar[object]:
     return variable
 
 
+_OF_VALUES = (RuntimeWarning, np.exceptions.ComplexWarning, np.exceptions.RankWarning)
 _ERRSTATE = _errstate_variable()
 _last: tuple[object, object, bool] = (None, None, False)
 
@@ -42,8 +43,7 @@ def is_strict() -> bool:
     state, filters, strict = _last
     if _ERRSTATE.get(None) is not state or warnings.filters != filters:
         strict = not {"raise", "call", "log"}.isdisjoint(np.geterr().values()) or any(
-            action == "error"
-            and (issubclass(RuntimeWarning, category) or issubclass(category, RuntimeWarning))
+            action == "error" and any(issubclass(kind, category) for kind in _OF_VALUES)
             for action, _, category, *_ in warnings.filters
         )
         _last = (_ERRSTATE.get(None), list(warnings.filters), strict)

@@ -103,7 +103,7 @@ def _apply_general(op: Op, args: Args, kwargs: Kwargs, device: BaseParallelDevic
     if (view := LOCAL_VIEW.get()) is not None and view.whole is device:
         own = substitute((args, kwargs), view.own)  # type: ignore[attr-defined]
         return (
-            tensors.apply(op, *own, device)
+            tensors.apply(op, own[0], own[1], device)
             if arrays_in(own, [])
             else op.function(*own[0], **own[1])
         )
@@ -140,7 +140,7 @@ def _lowered(
             return fall_back(call)
         ids = set(map(id, trivial))
         own = substitute((call.args, call.kwargs), lambda x: x._gathered() if id(x) in ids else x)
-        return _apply_general(op, *own, call.device)
+        return _apply_general(op, own[0], own[1], call.device)
     takes_out = op.ufunc and not op.ufunc.signature
     result = _with_out(call, targets) if targets and not takes_out else NotImplemented
     if result is NotImplemented:

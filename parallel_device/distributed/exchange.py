@@ -23,7 +23,7 @@ from parallel_device.core.numpy_ops import GETITEM
 from parallel_device.core.op import THREADED_FROM, primitive
 from parallel_device.core.state import PerDevice
 from parallel_device.core.tensor import ParallelTensor
-from parallel_device.core.types import Row
+from parallel_device.core.types import Part, Row
 from parallel_device.distributed.boxes import Slices, intersection, lengths, slices_within, volume
 from parallel_device.distributed.layout import Layout
 
@@ -66,7 +66,7 @@ def route_of(layout: Layout, region: Layout, ranks: range) -> Route:
     )
 
 
-def cut(x: Array, index: Slices) -> Array:
+def cut(x: Part, index: Slices) -> Array:
     """A view, also of a 0-d array."""
     with device_of_array(x).scope():
         return x[(*index, ...)]

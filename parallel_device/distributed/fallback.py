@@ -117,7 +117,7 @@ def fall_back(call: Call, warns: bool = True) -> PyTree:
     if warns:
         warn_of_gather(call, arrays)
     gathered = Gathered(arrays)
-    result = apply(op, *substitute((args, kwargs), gathered.of), call.device)
+    result = apply(op, substitute(args, gathered.of), substitute(kwargs, gathered.of), call.device)
     if has_callback(op, args, kwargs) and not op.calls_back:  # it may write what it is given
         targets = [*targets, *(x for x in arrays if x._access.writeable)]
 

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -166,7 +166,7 @@ class Placement:
                 if factor is not None and sizes.get(factor, 1) == 1:
                     sizes[factor] = length
         self.sizes = tuple(sizes[factor] for factor in range(len(sizes)))
-        self._uses = uses = tuple(self._use(x, cast(Factors, factors)) for x, factors in operands)
+        self._uses = uses = tuple(self._use(x, factors) for x, factors in operands)
         self._split = frozenset(
             factor
             for use in uses
@@ -315,7 +315,7 @@ def elementwise_layout(
     device: BaseParallelDevice, shape: Shape, operands: Sequence[Operand]
 ) -> Layout:
     """The layout for a result of this shape, over which these operands broadcast."""
-    facts = []
+    facts: list[tuple[Shape, Layout | None, int]] = []
     for x in operands:
         if type(x) is DistributedArray:
             facts.append((x._layout.shape, x._layout, x.dtype.itemsize))

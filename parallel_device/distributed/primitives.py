@@ -22,7 +22,7 @@ def nothing_of(ndim: int, shape: Shape) -> tuple[np.ndarray, ...]:
     return (np.empty(shape, np.intp),) * ndim
 
 
-def _view(x: Array, index: object) -> Array:
+def _view(x: Part, index: object) -> Part:
     if type(index) is tuple and index and hasattr(index[0], "shape"):
         return x[:0].reshape(index[0].shape)  # NumPy's would be a copy
     return x[index]

@@ -35,7 +35,7 @@ Lowered: TypeAlias = Any  # what NumPy's function would return, in our arrays; o
 Given: TypeAlias = Any  # an argument as the user wrote it, which NumPy hasn't checked yet
 Rule = Callable[..., Lowered]
 
-ABSENT: Given = np._NoValue  # type: ignore[attr-defined]  # NumPy's default for many parameters
+ABSENT: Given = np._NoValue  # NumPy's default for many parameters
 
 RULES: dict[Hashable, list[Rule]] = {}
 # Those that can make a large result of small operands. They are also called with none distributed.
@@ -86,8 +86,8 @@ class Call(NamedTuple):
 
     @property
     def ufunc(self) -> np.ufunc:
-        """The one whose method this is."""
-        return self.op.function.__self__  # type: ignore[attr-defined]
+        """The one that this calls, or whose method it is."""
+        return self.op.ufunc or self.op.function.__self__  # type: ignore[attr-defined]
 
     def complain_if(self, flags: Operand, kind: type[Exception], text: str) -> None:
         """NumPy's warning or error, if any of these is set."""

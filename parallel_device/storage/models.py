@@ -22,7 +22,7 @@ def _children(
 ) -> Iterator[tuple[Json, Any, str]]:
     """A saved container's items, each with its counterpart in `given` and its path. Unless `every`
     one is needed, a dict may leave keys out."""
-    items, keys = node["items"], node.get("keys")
+    items, keys = node["items"], node.get("keys", [])
     if (
         node["type"] == "dict"
         and isinstance(given, dict)
@@ -41,10 +41,8 @@ def _children(
             f"{what}{path} doesn't match the checkpoint, which has a {node['type']} of "
             f"{len(items)} there."
         )
-    if keys and list(getattr(given, "_fields", keys)) != keys:
-        raise Refused(
-            f"{what}{path} has the fields {list(given._fields)}, but the checkpoint has {keys}."
-        )  # type: ignore[union-attr]
+    if keys and (fields := list(getattr(given, "_fields", keys))) != keys:  # type: ignore[arg-type]
+        raise Refused(f"{what}{path} has the fields {fields}, but the checkpoint has {keys}.")
     return ((item, own, f"{path}[{at}]") for at, (item, own) in enumerate(zip(items, given)))
 
 

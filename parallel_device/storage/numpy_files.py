@@ -10,6 +10,7 @@ import os
 import secrets
 import shutil
 import sys
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -37,8 +38,9 @@ SHORTEST_RUN = 1 << 16  # bytes; pieces whose rows are shorter in the file are f
 
 
 def path_of(file: object) -> str | None:
-    is_path = isinstance(file, str | bytes | os.PathLike)
-    return os.path.realpath(os.fsdecode(file)) if is_path else None
+    if isinstance(file, str | bytes | os.PathLike):
+        return os.path.realpath(os.fsdecode(file))
+    return None
 
 
 def everyones(device: BaseParallelDevice, name: str, value: object) -> list[Any]:
@@ -141,7 +143,7 @@ def _replace(call: Call, x: DistributedArray, header: bytes, path: str) -> None:
             if writers[process]:
                 with contextlib.suppress(FileNotFoundError), open(path, "r+b"):
                     pass  # as NumPy does, refuse a file that is protected
-                cleanup.callback(lambda: os.path.exists(draft) and os.remove(draft))
+                cleanup.callback(Path(draft).unlink, missing_ok=True)
             file = cleanup.enter_context(open(draft, "xb")) if writers[process] else None
         if sum(writers) == 1 and all(everyones(device, "np.save", os.path.exists(draft))):
             _write_together(call, x, header, draft)

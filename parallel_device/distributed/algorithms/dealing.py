@@ -119,5 +119,5 @@ def owners_of(
 ) -> ParallelTensor:
     """For each key, how many of the sorted `bounds` it has passed; as small integers, which NumPy
     sorts by radix."""
-    found: ParallelTensor = np.searchsorted(bounds, keys, side)  # type: ignore[call-overload]
+    found: ParallelTensor = np.searchsorted(bounds, keys, side)
     return found.astype(np.min_scalar_type(keys._device.size))

@@ -92,7 +92,7 @@ def _put(call: Call, a: Operand, ind: object, v: object, mode: str = "raise") ->
 
 
 @rule(SET_FLAT)
-def _set_flat(call: Call, a: Operand, index: object, value: object) -> Lowered:
+def _set_flat(call: Call, a: Operand, index: object, value: Given) -> Lowered:
     """Values that would have to repeat are left to NumPy."""
     if type(a) is not DistributedArray or np.ndim(value) or isinstance(index, tuple):
         return NotImplemented

@@ -90,6 +90,6 @@ def for_each_line(
     """The function of each flattened slice along these axes. Its result's axes come first, and
     then the array's other axes."""
     others: Shape = tuple(length for axis, length in enumerate(x.shape) if axis not in axes)
-    moved: Any = np.moveaxis(x, axes, range(-len(axes), 0))  # type: ignore[type-var]
+    moved: Any = np.moveaxis(x, axes, range(-len(axes), 0))
     results = [function(flat_line(x._device, moved[index])) for index in np.ndindex(others)]
     return np.stack(results, -1).reshape(*results[0].shape, *others) if others else results[0]

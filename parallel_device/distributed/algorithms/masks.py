@@ -126,7 +126,7 @@ def _putmask(call: Call, a: Operand, mask: object, values: object) -> Lowered:
         call.device, np.ravel(given), line_layout(np.ravel(given), 0, call.device.size)
     )
     if call.op.name == "putmask":
-        np.copyto(a, np.resize(like, a.shape), where=picks)
+        np.copyto(a, np.resize(like, a.shape), where=picks)  # type: ignore[arg-type]
     elif count := int(picks.sum()):
         a[picks] = np.resize(like, count)
     return None

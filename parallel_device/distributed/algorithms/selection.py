@@ -59,7 +59,7 @@ def _select(local: Given, size: int, places: Sequence[int]) -> list[np.generic]:
     above_low, below_high = local > low, local < high
     start, stop = _count(above_low, below_high)
     start = size - start
-    found = {}
+    found: dict[int, np.generic] = {}
     if own := [place for place in near if start <= place < stop]:
         inner = _select(local[above_low & below_high], stop - start, [p - start for p in own])
         found |= dict(zip(own, inner))

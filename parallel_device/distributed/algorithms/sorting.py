@@ -91,13 +91,13 @@ def sorted_line(x: DistributedArray, stable: bool = False) -> DistributedArray:
     if stable or is_differentiated(x):  # equal values may differ: in the sign of 0, or in slope
         return x[sorted_with_order(x, stable=True)[1]]
     if device.size == 1:
-        return new_array(np.sort(local), x._layout)
+        return new_array(np.sort(local), x._layout)  # type: ignore[arg-type]
     if device.size <= FEW_DEVICES and x.dtype.kind in "iuf" and not device.gpus:
         counts = _counts(local, x.size, is_sorted=False)
         rows = PerDevice([tuple(counts.table[rank].tolist()) for rank in device.local_ids], True)
         local = apply(dealt, (apply(_partitioned, (local, rows)), counts))
     else:
-        counts = _counts(local := np.sort(local), x.size, is_sorted=True)
+        counts = _counts(local := np.sort(local), x.size, is_sorted=True)  # type: ignore[arg-type, assignment]
         local = apply(dealt, (local, counts))
     local.sort()
     return join(local, "sort", counts.table.sum(0).tolist())
@@ -121,7 +121,7 @@ def _sort(
     call: Call,
     a: Operand,
     axis: int | None = -1,
-    kind: str | None = None,
+    kind: Given = None,
     order: None = None,
     *,
     stable: bool | None = None,
@@ -211,7 +211,7 @@ def _searchsorted(
     if type(keys) is not DistributedArray:  # each device counts those of its own that come before
         placement = Placement(device, [(table, [0])], [], as_it_lies=True)
         found = np.searchsorted(placement.pieces[0], keys, side)
-        return placement.result(found, [None] * len(shape_of(keys)), combine=add_up)
+        return placement.result(found, [None] * len(shape_of(keys)), combine=add_up)  # type: ignore[arg-type]
     line = flat_line(device, constant(keys))
     busy = np.flatnonzero(sizes_along(table._layout))
     firsts = all_gather(table._local[:1])[1:]
@@ -219,7 +219,8 @@ def _searchsorted(
         GETITEM,
         (busy.astype(np.min_scalar_type(device.size)), owners_of(firsts, line._local, side)),
     )
-    found = Dealer(owners, "searchsorted").ask(
-        [line._local], lambda asked: np.searchsorted(table._local, asked, side) + starts_of(table)
+    found = Dealer(owners, "searchsorted").ask(  # type: ignore[assignment]
+        [line._local],
+        lambda asked: np.searchsorted(table._local, asked, side) + starts_of(table),  # type: ignore[operator]
     )
-    return new_array(found, line._layout).reshape(keys.shape)
+    return new_array(found, line._layout).reshape(keys.shape)  # type: ignore[arg-type]

@@ -40,7 +40,7 @@ from parallel_device.distributed.rules.indexing import fitted, is_integer
 from parallel_device.distributed.table import Call, Every, Given, Lowered, rule
 from parallel_device.spmd.communication import all_reduce
 
-Write = Callable[[ParallelTensor, tuple[Operand, ...], Operand], object]  # target, index, values
+Write = Callable[..., object]  # takes a piece, an index and values
 
 
 class Advanced(NamedTuple):
@@ -75,7 +75,9 @@ def _advanced(call: Call, x: Operand, index: object) -> Advanced | None:
     ]
     if sum(widths) > x.ndim or sum(item is ... for item in items) > 1 or not any(is_array):
         return None
-    basic, moved, axes, arrays, positions, axis, new_axis = [], [], [], [], [], 0, 0
+    moved: list[int] = []  # the indexed axes, in the view that the basic items give
+    axes: list[int] = []
+    basic, arrays, positions, axis, new_axis = [], [], [], 0, 0
     for at, (item, flag, width) in enumerate(zip(items, is_array, widths)):
         width = x.ndim - sum(widths) if item is ... else width
         if flag or is_integer(item):
@@ -259,7 +261,7 @@ def _values_for(
     rest, position = where.rest, where.position
     given = value if np.isscalar(value) else call.operand(value, dtype)
     own = fitted(call, given, where.view, (*rest[:position], *shape, *rest[position:]))
-    if position and shape_of(own):
+    if own is not None and position and shape_of(own):
         own = own[(None,) * (len(shape) + len(rest) - own.ndim)]
         return np.moveaxis(own, range(position, position + len(shape)), range(len(shape)))
     return own
@@ -308,7 +310,7 @@ def _put(
 
 
 @rule(SETITEM)
-def _setitem(call: Call, x: Operand, index: object, value: object) -> Lowered:
+def _setitem(call: Call, x: Operand, index: object, value: Given) -> Lowered:
     if type(x) is not DistributedArray or (where := _advanced(call, x, index)) is None:
         return NotImplemented
     if where.is_mask and not (np.ndim(value) and (where.position or _stays_put(where))):

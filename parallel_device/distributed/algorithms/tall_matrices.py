@@ -41,7 +41,7 @@ class Reduced:
         if with_columns:
             self._columns, triangle = np.linalg.qr(below)
         else:
-            triangle = np.linalg.qr(below, "r")
+            triangle = np.linalg.qr(below, "r")  # type: ignore[assignment]
         tops = a._local[self._own(lambda top, start, stop: slice(top))]
         self.stack = all_gather(np.concatenate([tops, triangle]))
 
@@ -78,7 +78,7 @@ def _qr(call: Call, a: Operand, mode: str = "reduced") -> Lowered:
     if mode == "r":
         return _triangle(a)
     small = np.linalg.qr((reduced := Reduced(a, with_columns=True)).stack)
-    return small._replace(Q=reduced.times(small.Q))
+    return small._replace(Q=reduced.times(small.Q))  # type: ignore[arg-type]
 
 
 @rule("linalg.svd")
@@ -95,7 +95,7 @@ def _svd(
         return NotImplemented
     q, r = np.linalg.qr((reduced := Reduced(a, with_columns=True)).stack)
     small = np.linalg.svd(r, full_matrices=False)
-    return small._replace(U=reduced.times(q @ small.U))
+    return small._replace(U=reduced.times(q @ small.U))  # type: ignore[arg-type]
 
 
 @rule("linalg.svdvals")
@@ -113,7 +113,7 @@ def _of_singular_values(call: Call, x: Operand, ord: Given = None) -> Lowered:
 
 
 @rule("linalg.matrix_rank")
-def _matrix_rank(call: Call, A: Operand, tol: float | None = None) -> Lowered:
+def _matrix_rank(call: Call, A: Operand, tol: Given = None) -> Lowered:
     if np.ndim(tol) or (values := _singular_values(call, A)) is NotImplemented:
         return NotImplemented
     return (

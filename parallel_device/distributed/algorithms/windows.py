@@ -45,7 +45,7 @@ def _convolve(call: Call, a: object, v: object, mode: str | None = None) -> Lowe
     for rank, box in zip(device.local_ids, layout.local_boxes(device)):
         start = own[rank][0] - region.boxes[rank][0][0]
         cuts.append(slice(start, start + volume(box)))
-    return new_array(view_of(full, PerDevice(cuts, varying=True)), layout)
+    return new_array(view_of(full, PerDevice(cuts, varying=True)), layout)  # type: ignore[arg-type]
 
 
 @rule(sliding_window_view)

@@ -341,7 +341,7 @@ def _generalised_ufunc(call: Call, *args: object) -> Lowered:
     *(f"linalg.{name}" for name in "pinv matrix_power matrix_rank cond".split()),
 )
 def _of_matrices(call: Call, a: object, /, *args: object, **kwargs: object) -> Lowered:
-    if any(map(np.ndim, (*args, *kwargs.values()))):
+    if any(map(np.ndim, (*args, *kwargs.values()))):  # type: ignore[arg-type]
         return NotImplemented
     return batched(call, [a], [2], lambda pieces: apply(call.op, (pieces[0], *args), kwargs))
 

@@ -14,7 +14,7 @@ from parallel_device.distributed.strides import Order
 from parallel_device.distributed.table import Call, Given, Lowered, rule
 
 
-def order_for(x: Operand, order: str | None) -> Order:
+def order_for(x: Operand, order: Given) -> Order:
     """That of a new array's axes in memory, by NumPy's `order=`."""
     np.empty(0).copy(order)
     letter = (order or "K").upper()

@@ -55,7 +55,7 @@ def _filled(
 ) -> DistributedArray:
     result = zeros(call, layout, dtype, order)
     if call.op.name.startswith(("ones", "full")):
-        np.copyto(result, call.operand(value), casting="unsafe")
+        np.copyto(result, call.operand(value), casting="unsafe")  # type: ignore[arg-type]
     return result
 
 

@@ -129,7 +129,7 @@ def _patched(
     options: Kwargs,
 ) -> DistributedArray:
     """The edges come first: `out` may overlap an operand."""
-    device, op = call.device, function_op(call.op.ufunc)
+    device, op = call.device, function_op(call.ufunc)
     arrivals = [pieces_over(device, inputs, region) for region in patches.edges]
     edges = [apply(op, tuple(pieces), options) for pieces in arrivals]
     if out is None:
@@ -223,7 +223,7 @@ def _misfit(call: Call) -> Lowered:
     if call.op.pure is None:
         return call.refused()
     out = {"out": call.args[0]}
-    return call._replace(op=function_op(call.op.ufunc), kwargs=out).refused()
+    return call._replace(op=function_op(call.ufunc), kwargs=out).refused()
 
 
 @rule(REUSING)
@@ -249,7 +249,7 @@ def _reusing(call: Call, op: Op, position: int, *args: Given) -> Lowered:
     out = new_array(spare._local, spare._layout)
     del spare._local  # so that a name which nothing could see fails, and isn't silently changed
     args = (other, out) if position else (out, other)
-    return _ufunc(Call(function_op(op.ufunc), device, args, {"out": out}, 0), *args, out=out)
+    return _ufunc(Call(function_op(op.ufunc), device, args, {"out": out}, 0), *args, out=out)  # type: ignore[arg-type]
 
 
 @rule(Every.OUTER, grows=True)

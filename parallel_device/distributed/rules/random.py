@@ -240,7 +240,7 @@ def _draw(
     has_arrays = any(map(shape_of, parameters))
     if (
         not options.get("replace", True)
-        or np.ndim(options.get("n") if name == "multinomial" else 0)
+        or (name == "multinomial" and np.ndim(options.get("n", 0)))
         or (has_arrays and _is_narrow(name, options))
     ):
         return NotImplemented

@@ -80,7 +80,7 @@ class Reduction:
 
 def _combining(ufunc: np.ufunc, stack: ParallelTensor) -> ParallelTensor:
     same = {"dtype": stack.dtype} if stack.dtype.kind in "biu" and ufunc not in IDEMPOTENT else {}
-    return _METHODS.get(ufunc, ufunc.reduce)(stack, axis=0, **same)
+    return _METHODS.get(ufunc, ufunc.reduce)(stack, axis=0, **same)  # type: ignore[arg-type]
 
 
 def _with_tied_gradient(
@@ -185,7 +185,7 @@ def _best(
     if axis is None:
         index = xp.unravel_index(getattr(x, name)().reshape(1), x.shape)
         position = sum((i + start) * step for i, start, step in zip(index, corner, steps))
-        return [found.reshape((1,) * x.ndim * keepdims) for found in (x[index], position)]
+        return [found.reshape((1,) * x.ndim * keepdims) for found in (x[index], position)]  # type: ignore[union-attr]
     index = xp.expand_dims(getattr(x, name)(axis), axis)
     both = xp.take_along_axis(x, index, axis), index + corner[axis]
     return [found if keepdims else found.squeeze(axis) for found in both]

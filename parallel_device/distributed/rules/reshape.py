@@ -197,7 +197,7 @@ def _reshape(
 
 
 @rule("ravel", "flatten")
-def _ravel(call: Call, a: DistributedArray, order: str | None = "C") -> DistributedArray:
+def _ravel(call: Call, a: DistributedArray, order: Given = "C") -> DistributedArray:  # type: ignore[name-defined]
     np.empty(0).ravel(order)
     if (order or "C").upper() == "K":
         a = transposed(a, strides.full_order(a.ndim, a._order))

@@ -82,7 +82,7 @@ class Sample:
             self.kept(x).sum(self.axes, dtype, keepdims=keepdims),
             self.count(keepdims, dtype),
         )
-        with np.errstate(**{} if self.mask is None else {"invalid": "ignore"}):
+        with np.errstate(invalid=None if self.mask is None else "ignore"):
             return total / count
 
 
@@ -91,7 +91,7 @@ def _mean(
     call: Call,
     a: Operand,
     axis: Axis = None,
-    dtype: DTypeLike | None = None,
+    dtype: Given = None,
     out: None = None,
     keepdims: bool = False,
     *,
@@ -125,7 +125,7 @@ def _variance(
     call: Call,
     a: Operand,
     axis: Axis = None,
-    dtype: DTypeLike | None = None,
+    dtype: Given = None,
     out: None = None,
     ddof: float = 0,
     keepdims: bool = False,

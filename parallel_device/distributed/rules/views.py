@@ -194,7 +194,7 @@ def _shares_memory(call: Call, a: Operand, b: Operand, /, max_work: object = Non
     if a._memory is None or b._memory is None:
         return False
     if a._memory is not b._memory:
-        return bool(a._memory.side and b._memory.side in a._memory.side.tree())
+        return bool(a._memory.side and b._memory.side in list(a._memory.side.tree()))
     exact = call.op.name == "shares_memory"
     own = [
         bool(may_overlap(x, y) and (on_gpu(x) or not exact or np.shares_memory(x, y)))
