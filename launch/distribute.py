@@ -3,14 +3,16 @@
 import builtins
 import importlib
 import io
-import json
 import os
 import random
 import secrets
+import shutil
 import sys
+import tempfile
 import warnings
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,7 +23,6 @@ import collectives
 import parallel_device as par
 from collectives.backend import LIBRARIES
 from launch.output import INPUT_PIPE
-from parallel_device.core.arguments import arrays_in, substitute
 from parallel_device.core.context import CURRENT
 from parallel_device.spmd.generators import GLOBAL_STREAMS
 
@@ -60,21 +61,26 @@ def _give_our_numpy(folder: Path) -> None:
     builtins.__import__ = import_
 
 
-def _teach_json() -> None:
-    """NumPy's float64 is a float, which json writes. Ours is a tensor."""
-    usual = json.JSONEncoder.iterencode
+def _map_files_once(comm: collectives.Communicator) -> None:
+    """Ranks that wrote to one mapped file would each add to what the others had added. So all but
+    the first map a copy of their own."""
+    usual = np.memmap.__new__
 
-    def number(value: Any) -> object:
-        return (
-            value.item()
-            if type(value) is par.ParallelTensor and isinstance(value, float)
-            else value
-        )
+    def new(
+        cls: type, filename: Any, dtype: Any = np.uint8, mode: str = "r+", *args: Any, **kwargs: Any
+    ) -> Any:
+        path = os.path.realpath(os.fsdecode(getattr(filename, "name", filename)))
+        digests = comm.all_gather(np.array([zlib.crc32(os.fsencode(path))])).tolist()
+        with ExitStack() as files:
+            if mode[:1] == "w" or mode in ("r+", "readwrite"):
+                if digests.index(digests[comm.rank]) < comm.rank:
+                    filename = files.enter_context(tempfile.TemporaryFile())
+                    if mode[0] == "r":
+                        shutil.copyfileobj(files.enter_context(open(path, "rb")), filename)
+                comm.barrier()
+            return usual(cls, filename, dtype, mode, *args, **kwargs)
 
-    def iterencode(self: json.JSONEncoder, o: object, _one_shot: bool = False) -> Iterator[str]:
-        return usual(self, substitute(o, number) if arrays_in([o], []) else o, _one_shot)
-
-    json.JSONEncoder.iterencode = iterencode  # type: ignore[method-assign]
+    np.memmap.__new__ = new  # type: ignore[assignment, method-assign]
 
 
 class SharedInput(io.RawIOBase):
@@ -117,6 +123,7 @@ def _act_as_one(comm: collectives.Communicator, pipes: str) -> None:
     np.random.bit_generator.randbits = random.Random(seed[::-1]).getrandbits  # type: ignore[attr-defined]
     shared = io.BufferedReader(SharedInput(comm, Path(pipes or "/", INPUT_PIPE)), 1 << 16)
     sys.stdin = io.TextIOWrapper(shared, sys.stdin.encoding, sys.stdin.errors)
+    _map_files_once(comm)
     if comm.rank:
         _speak_once()
 
@@ -127,8 +134,8 @@ def distributing(script_folder: str, pipes: str) -> Iterator[None]:
     if comm.size > 1:
         _act_as_one(comm, pipes)
     _give_our_numpy(Path(script_folder).resolve())
-    _teach_json()
     os.register_at_fork(after_in_child=lambda: CURRENT.set(None))  # a child is no rank
     with par.ParallelDevice(distribute=True) as device:
+        device.gives_plain_scalars = True
         GLOBAL_STREAMS[device].use_hosts()
         yield

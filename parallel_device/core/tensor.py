@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 
 ITERATORS = frozenset(("nditer", "nested_iters"))
+_SEQUENCES = frozenset((list, tuple, str, bytes))
 
 
 def _like_ndarrays(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,6 +56,16 @@ def _comparison(name: str, ufunc: np.ufunc) -> Binary:
     return _like_ndarrays(f"__{name}__", method)
 
 
+def _repeats(count: ParallelTensor, other: object) -> bool:
+    """As in `[0] * n`, which is no op on arrays."""
+    return (
+        type(other) in _SEQUENCES
+        and count._is_scalar
+        and count.dtype.kind in "iu"
+        and count.replicated
+    )
+
+
 def _arithmetic(name: str, ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
     """The operator, the reflected one, and the one in place. On a scalar that rebinds."""
     op = numpy_ops.operator_op(name, ufunc)
@@ -66,11 +77,15 @@ def _arithmetic(name: str, ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
                 return other._reuse(op, (self, other), RIGHT)
         elif getattr(other, "__array_ufunc__", True) is None:
             return NotImplemented
+        elif ufunc is np.multiply and _repeats(self, other):
+            return other * operator.index(self)
         if getrefcount(self) <= UNNAMED and is_temporary(self, LEFT):
             return self._reuse(op, (self, other), LEFT)
         return self._device.apply(op, (self, other))
 
-    def reflected(self: ParallelTensor, other: object) -> ParallelTensor:
+    def reflected(self: ParallelTensor, other: Any) -> ParallelTensor:
+        if ufunc is np.multiply and _repeats(self, other):
+            return other * operator.index(self)
         if getrefcount(self) <= UNNAMED and is_temporary(self, RIGHT):
             return self._reuse(op, (other, self), RIGHT)
         return self._device.apply(op, (other, self))

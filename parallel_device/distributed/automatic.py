@@ -12,8 +12,8 @@ from parallel_device.core.dispatch import apply
 from parallel_device.core.host_transfer import to_host_value
 from parallel_device.core.tensor import ParallelTensor, owner
 from parallel_device.core.types import PyTree
-from parallel_device.distributed.redistribute import can_travel, laid_out
-from parallel_device.distributed.table import GROWING, Call, Given, Lowered, lower
+from parallel_device.distributed.redistribute import Operand, can_be_split, can_travel, laid_out
+from parallel_device.distributed.table import GROWING, Call, Lowered, lower
 from parallel_device.spmd.sharding import to_device
 
 
@@ -21,10 +21,34 @@ def _in_pieces(call: Call) -> Lowered:
     return NotImplemented if call.op.written(call.args, call.kwargs) else lower(call, GROWING)
 
 
-def as_text(x: Given) -> Lowered:
-    """A string is of use only as a real one: to join, to split, or to name a file."""
-    is_text = type(x) is ParallelTensor and isinstance(x._parts[0], str | bytes) and x.replicated
-    return to_host_value(x, "Taking a string from an array") if is_text else x
+def _belongs_on_host(x: ParallelTensor, operands: list[Operand]) -> bool:
+    """Some values are of use only as what they really are: a string, to join or to name a file;
+    an array of objects; a subclass, with its own operators. For a script that has never heard of
+    us, so is any number."""
+    part = x._parts[0]
+    if isinstance(part, np.ndarray):
+        return type(part) is not np.ndarray or part.dtype.hasobject
+    if isinstance(part, str | bytes) or not x._device.gives_plain_scalars:
+        return isinstance(part, str | bytes)
+    of_scalars = any(type(each) is ParallelTensor and each._is_scalar for each in operands)
+    return x._is_scalar and not (of_scalars or x._scopes or isinstance(part, np.void))
+
+
+def as_users_expect(result: PyTree, operands: list[Operand]) -> PyTree:
+    def convert(x: object) -> object:
+        if type(x) is not ParallelTensor or not x.replicated or not _belongs_on_host(x, operands):
+            return x
+        is_view = x._storage is not None and not x._is_scalar
+        value = to_host_value(x, "Taking a value from an array")
+        if is_view:  # a write to this copy would be lost
+            value.flags.writeable = False
+        return value
+
+    return (
+        substitute(result, convert)
+        if type(result) is ParallelTensor or isinstance(result, tuple)
+        else result
+    )
 
 
 def from_tensors(call: Call, operands: list[ParallelTensor], always: bool) -> PyTree:
@@ -41,7 +65,7 @@ def from_tensors(call: Call, operands: list[ParallelTensor], always: bool) -> Py
         ):
             return x
         is_view = x._storage is not None and any(x._storage is y._storage for y in operands)
-        return x if is_view or not can_travel(x.dtype, device) else laid_out(device, x)
+        return x if is_view or not can_be_split(x) else laid_out(device, x)
 
     with setting(CURRENT, None):
         if call.is_varying(operands):
@@ -49,30 +73,28 @@ def from_tensors(call: Call, operands: list[ParallelTensor], always: bool) -> Py
         if (result := _in_pieces(call)) is not NotImplemented:
             return result
         result = apply(op, call.args, call.kwargs, device)
-        return result if isinstance(result, dict) else as_text(substitute(result, split))
+        return result if isinstance(result, dict) else substitute(result, split)
+
+
+def placed(call: Call, result: PyTree) -> PyTree:
+    """A function's host results. A view of a host array or a buffer stays one, whatever its size."""
+    device = call.device
+    given = [owner(x) for x in (*call.args, *call.kwargs.values()) if isinstance(x, np.ndarray)]
+
+    def place(x: object) -> object:
+        if type(x) is not np.ndarray:
+            return x if device.gives_plain_scalars else to_device(device, x, [])
+        base = owner(x)
+        if x.dtype.hasobject or not isinstance(base, np.ndarray) or any(base is y for y in given):
+            return x
+        is_large = call.is_large(x.shape) and can_travel(x.dtype, device)
+        return laid_out(device, x) if is_large else to_device(device, x, [])
+
+    return result if isinstance(result, dict) else substitute(result, place)
 
 
 def from_host_values(call: Call) -> PyTree:
-    """A view of a host array stays one, whatever its size."""
-    given: list[object] = []
     with setting(CURRENT, None):
         if (result := _in_pieces(call)) is not NotImplemented:
             return result
-        result = call.op.function(*call.args, **call.kwargs)
-        if isinstance(result, dict):
-            return result
-        for argument in (*call.args, *call.kwargs.values()):
-            given += [owner(argument)] if isinstance(argument, np.ndarray) else []
-
-        def place(x: object) -> object:
-            if type(x) is np.ndarray and any(owner(x) is each for each in given):
-                return x
-            if (
-                type(x) is np.ndarray
-                and call.is_large(x.shape)
-                and can_travel(x.dtype, call.device)
-            ):
-                return laid_out(call.device, x)
-            return to_device(call.device, x, [])
-
-        return substitute(result, place)
+        return placed(call, call.op.function(*call.args, **call.kwargs))

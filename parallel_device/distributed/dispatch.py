@@ -20,7 +20,7 @@ from parallel_device.core.types import WEAK, Args, Kwargs
 from parallel_device.distributed import algorithms, rules  # noqa: F401  (they fill the table)
 from parallel_device.distributed.agreement import is_strict
 from parallel_device.distributed.array import REUSING, DistributedArray, new_array
-from parallel_device.distributed.automatic import as_text, from_tensors
+from parallel_device.distributed.automatic import as_users_expect, from_tensors
 from parallel_device.distributed.fallback import fall_back
 from parallel_device.distributed.mirrors import bring_up_to_date, pass_on_writes
 from parallel_device.distributed.redistribute import (
@@ -90,9 +90,10 @@ def _apply_general(op: Op, args: Args, kwargs: Kwargs, device: BaseParallelDevic
     if not arrays:
         device = device_of(operands, device)
         if like is not None or (device.distribute_from and CURRENT.get() is device):
-            return from_tensors(
+            result = from_tensors(
                 Call(op, device, args, kwargs, 0), operands, always=like is not None
             )
+            return as_users_expect(result, operands) if device.distribute_from else result
         return tensors.apply(op, args, kwargs, device)
     device = device_of([getattr(x, "_local", x) for x in operands], device)
     if op is REUSING and not all(
@@ -120,7 +121,11 @@ def _apply_general(op: Op, args: Args, kwargs: Kwargs, device: BaseParallelDevic
         result = _lowered(call, operands, arrays, targets)
         for memory in memories:
             pass_on_writes(memory)
-    return as_text(result) if device.distribute_from else result
+    return (
+        as_users_expect(result, operands)
+        if device.distribute_from and CURRENT.get() is device
+        else result
+    )
 
 
 def _lowered(

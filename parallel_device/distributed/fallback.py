@@ -18,7 +18,7 @@ from parallel_device.distributed.array import DistributedArray, detached, memory
 from parallel_device.distributed.layout import everywhere
 from parallel_device.distributed.mirrors import Link
 from parallel_device.distributed.primitives import view_of
-from parallel_device.distributed.redistribute import Operand, assign, can_travel, laid_out
+from parallel_device.distributed.redistribute import Operand, assign, can_be_split, laid_out
 from parallel_device.distributed.table import Call
 
 WARN_FROM = 1 << 20  # bytes
@@ -84,18 +84,16 @@ class Gathered:
         for key, (x, tensor) in self._pairs.items():
             if value is tensor:
                 return x
-            if value._storage is storage_of(tensor):
+            if value._storage is storage_of(tensor) and value.ndim and not can_be_split(value):
+                value.flags.writeable = False  # no link could carry a write back
+            elif value._storage is storage_of(tensor):
                 if key not in self._mirrors:
                     self._mirrors[key] = on_every_device(tensor)
                     mirror(x, self._mirrors[key])
                 view = on_every_device(value, x._access.writeable)
                 view._memory = self._mirrors[key]._memory
                 return view
-        return (
-            laid_out(value._device, value)
-            if value.ndim and can_travel(value.dtype, value._device)
-            else value
-        )
+        return laid_out(value._device, value) if can_be_split(value) else value
 
 
 def _write_back(x: DistributedArray, tensor: ParallelTensor) -> None:

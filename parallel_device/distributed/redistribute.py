@@ -49,6 +49,13 @@ def can_travel(dtype: np.dtype, device: BaseParallelDevice | None = None) -> boo
     return not dtype.hasobject and dtype.kind != "T" and dtype.itemsize > 0
 
 
+def can_be_split(x: ParallelTensor) -> bool:
+    """Pieces are plain arrays, and would lose a subclass's meaning."""
+    part = x._parts[0]
+    is_subclass = isinstance(part, np.ndarray) and type(part) is not np.ndarray
+    return x.ndim > 0 and not is_subclass and can_travel(x.dtype, x._device)
+
+
 def is_numeric(x: Operand) -> bool:
     return type(x) in (int, float, complex, bool) or dtypes.is_numeric(getattr(x, "dtype", _OBJECT))
 

@@ -33,6 +33,13 @@ def _device_among(args: Args, kwargs: Kwargs) -> BaseParallelDevice | None:
     return found[0]._device if found else None
 
 
+def _asks_for_objects(args: Args, kwargs: Kwargs) -> bool:
+    dtypes = (
+        each for each in (*args[1:], kwargs.get("dtype")) if isinstance(each, type | str | np.dtype)
+    )
+    return any(each in (object, np.object_, "O", "object") for each in dtypes)
+
+
 def call(op: Op, function: Callable[..., PyTree], args: Args, kwargs: Kwargs) -> PyTree:
     """What `parallel_device.numpy` does for a call of NumPy's `function`."""
     device = CURRENT.get()
@@ -47,6 +54,8 @@ def call(op: Op, function: Callable[..., PyTree], args: Args, kwargs: Kwargs) ->
         if local_view is None or not local_view.gpus:
             return function(*args, **kwargs)
         return substitute(apply(op, args, kwargs, local_view), _only_part)
+    if op.creates and device.distribute_from and _asks_for_objects(args, kwargs):
+        return function(*args, **kwargs)
     if op.creates:
         return device.apply(op, args, kwargs, device)
     if device.distribute_from:

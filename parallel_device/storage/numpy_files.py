@@ -24,6 +24,7 @@ from parallel_device.core.tensor import ParallelTensor, new_tensor
 from parallel_device.distributed import strides
 from parallel_device.distributed.agreement import agreed
 from parallel_device.distributed.array import DistributedArray, new_array
+from parallel_device.distributed.automatic import placed
 from parallel_device.distributed.boxes import Box, as_slices, lengths, slabs
 from parallel_device.distributed.fallback import warn_of_gather
 from parallel_device.distributed.layout import balanced, default_axis, default_layout
@@ -185,6 +186,17 @@ def _peek(file: object) -> npy.Header | None:
             with open(path, "rb", buffering=0) as opened:
                 return npy.read_header(opened.read, os.path.getsize(path))
     return None
+
+
+@rule("loadtxt", "genfromtxt", "fromfile", "fromregex", grows=True)
+def _read_in_step(call: Call, *_: object, **__: object) -> Lowered:
+    """Another process may still be writing the file, or may already be writing it anew."""
+    if arrays_in((call.args, call.kwargs), []):
+        return NotImplemented
+    everyones(call.device, f"np.{call.op.name}", None)
+    with agreed(call.device, may_fail=True):
+        result = call.op.function(*call.args, **call.kwargs)
+    return placed(call, result)
 
 
 @rule("load", grows=True)

@@ -94,3 +94,35 @@ def test_check_compares_with_plain_numpy(tmp_path):
     script = write_script(tmp_path, code + "    print([x[:2]])  # HERE")
     job = cli("check", "--distribute", script, environment=from_size(1), cwd=tmp_path)
     assert job.status == 1 and f"DIFFERENT at {line_with(script, 'HERE')}" in job.out, job
+
+
+def test_what_only_real_numpy_objects_can_do(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import datetime, fractions, statistics
+        import numpy as np
+        x = np.linspace(1, 2, 60)
+        print([x.sum(), x[3], (x > 0).all() is np.True_], [0] * x.argmax(), statistics.mean(x[:5]))
+        print(datetime.timedelta(seconds=x.max()), fractions.Fraction(x.argmax(), 3))
+        cells = np.empty(60, object)
+        print(cells[0])
+        cells[1] = [1]
+        cells[1].append(2)
+        raw = bytearray(60)
+        np.frombuffer(raw, "u1")[:2] = 7
+        square = np.asmatrix(x.reshape(6, 10)[:, :6])
+        print(cells[1], raw[:3], (square * square).sum().round(6))
+        mapped = np.memmap("m.dat", float, "w+", shape=(5000,))
+        for _ in range(20):
+            mapped += 1
+        mapped.flush()
+        np.save("m.npy", np.fromfile("m.dat"))
+        mapped = np.load("m.npy", mmap_mode="r+")
+        mapped *= 2
+        mapped.flush()
+        print(np.unique(np.load("m.npy")))
+        """,
+    )
+    job = cli("run", "-n", 3, "--distribute", script, environment=from_size(10), cwd=tmp_path)
+    assert job.out == run([sys.executable, script], cwd=tmp_path).out != "", job.errors

@@ -149,7 +149,7 @@ def _histogram2d(
 
 def _variables(call: Call, m: object, rowvar: bool) -> Operand:
     x = call.operand(m)
-    return x[None] if np.ndim(x) == 1 else x if rowvar or np.ndim(x) != 2 or len(x) == 1 else x.T
+    return x[None] if np.ndim(x) == 1 else x if rowvar or np.ndim(x) != 2 else x.T
 
 
 @rule("cov")

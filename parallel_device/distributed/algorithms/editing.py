@@ -23,15 +23,11 @@ def _counting(call: Call, length: int) -> Lowered:
 
 
 def _by_mode(indices: Operand, length: int, mode: str) -> Operand:
-    if np.result_type(indices).kind == "b":
-        indices = indices.astype(np.intp)
-    return (
-        indices % length
-        if mode == "wrap"
-        else np.clip(indices, 0, length - 1)
-        if mode == "clip"
-        else indices
-    )
+    if shape_of(indices):
+        indices = indices.astype(np.intp, copy=False)
+    if mode == "clip":
+        return np.clip(indices, 0, length - 1)
+    return indices % length if mode == "wrap" else indices
 
 
 def _on_axis(x: Operand, axis: int | None) -> tuple[Operand, int]:

@@ -21,6 +21,18 @@ def _scanned(ufunc: np.ufunc, x: Operand, axis: int, dtype: DTypeLike | None) ->
     return ufunc.accumulate(x, axis, dtype)
 
 
+def _product_in_turn(x: DistributedArray, axis: int) -> DistributedArray:
+    """A piece's own product has left its dtype's range, where the running one may not have. So
+    each device waits for the one before, as the serial program does. `x` is overwritten."""
+    for start, stop in sorted(box[axis] for box in x._layout.holders):
+        if start:
+            x[along(axis, start, start + 1)] *= x[along(axis, start - 1, start)]
+        own = x[along(axis, start, stop)]
+        with agreed(x._device):
+            own._local[...] = own._local.cumprod(axis)
+    return x
+
+
 def scan(
     call: Call, ufunc: np.ufunc, a: Operand, axis: int | None, dtype: DTypeLike | None
 ) -> Lowered:
@@ -33,9 +45,17 @@ def scan(
         return NotImplemented
     device, x = call.device, lined(call.device, a, axis)
     sizes = sizes_along(x._layout, axis)
-    with agreed(device):
+    is_product = (
+        ufunc is np.multiply and np.dtype(dtype or a.dtype).kind in "fc" and device.size > 1
+    )
+    with agreed(device), np.errstate(all="ignore" if is_product else None):
         local = _scanned(ufunc, x._local, axis, dtype)
     totals = all_gather(local[(*[slice(None)] * axis, slice(-1, None))], axis)
+    if (
+        is_product
+        and not (np.isfinite(totals) & (abs(totals) >= np.finfo(totals.dtype).tiny)).all()
+    ):
+        return _product_in_turn(x.astype(totals.dtype), axis)
     before = [sum(size > 0 for size in sizes[:rank]) for rank in device.local_ids]
     own = PerDevice([along(axis, max(count - 1, 0), max(count, 1)) for count in before], True)
     with agreed(device):

@@ -105,7 +105,10 @@ def _place(method: str, size: int, q: np.ndarray) -> np.ndarray:
 def _quantiles(line: DistributedArray, q: np.ndarray, method: str, dtype: np.dtype) -> np.ndarray:
     places = np.clip(_place(method, line.size, q.ravel()), 0, line.size - 1)
     before = np.floor(places).astype(np.intp)
-    if method in ("lower", "higher", "nearest", "inverted_cdf", "closest_observation"):
+    if (
+        method in ("lower", "higher", "nearest", "inverted_cdf", "closest_observation")
+        or dtype.kind in "iu"
+    ):
         return _values_at(line, before).reshape(q.shape)
     pairs = _values_at(line, np.stack([before, np.minimum(before + 1, line.size - 1)], 1))
     # NumPy's own interpolation, in the precision that it would use.
@@ -180,5 +183,5 @@ def _quantile(
         return NotImplemented
     q = q if type(q) in (int, float) else np.asarray(q)[()]
     model = call.op.function(np.zeros(2, a.dtype), q, method=method)  # and NumPy's errors
-    fractions = np.asarray(q, float) / 100 if "percentile" in call.op.name else np.asarray(q, float)
+    fractions = np.asarray(np.true_divide(q, 100 if "percentile" in call.op.name else 1))
     return _reduce(call, a, axis, keepdims, model, fractions, method)

@@ -20,7 +20,7 @@ from parallel_device.distributed.table import Call, Given, Lowered, rule
 @rule("convolve", "correlate")
 def _convolve(call: Call, a: object, v: object, mode: str | None = None) -> Lowered:
     device, signal, kernel = call.device, call.operand(a), call.operand(v)
-    mode = mode or ("full" if call.op.name == "convolve" else "valid")
+    mode = ("full" if call.op.name == "convolve" else "valid") if mode is None else mode
     if any(len(shape_of(x)) != 1 or not x.size or not is_numeric(x) for x in (signal, kernel)):
         return NotImplemented
     if len(kernel) > len(signal) and call.op.name == "convolve":

@@ -212,11 +212,8 @@ def _apply_along_axis(
     call: Call, func1d: Function, axis: int, arr: Operand, *args: Given, **kwargs: Any
 ) -> Lowered:
     """The user's own function may have state, and must see every row in turn: it is gathered."""
-    function = (
-        getattr(func1d, "__wrapped__", func1d)
-        if "parallel_device" in getattr(func1d, "__module__", "")
-        else func1d
-    )
+    is_ours = str(getattr(func1d, "__module__", "")).startswith("parallel_device.numpy")
+    function = getattr(func1d, "__wrapped__", func1d) if is_ours else func1d
     if function not in _PURE or args or kwargs:
         return NotImplemented
     return along_axes(

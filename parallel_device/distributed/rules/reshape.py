@@ -27,7 +27,7 @@ from parallel_device.distributed.redistribute import Operand, assign, laid_out
 from parallel_device.distributed.rules.indexing import view, viewed
 from parallel_device.distributed.rules.views import transposed
 from parallel_device.distributed.strides import Strides
-from parallel_device.distributed.table import Call, Lowered, rule
+from parallel_device.distributed.table import Call, Given, Lowered, rule
 
 
 class Group(NamedTuple):
@@ -197,7 +197,7 @@ def _reshape(
 
 
 @rule("ravel", "flatten")
-def _ravel(call: Call, a: DistributedArray, order: Given = "C") -> DistributedArray:  # type: ignore[name-defined]
+def _ravel(call: Call, a: DistributedArray, order: Given = "C") -> DistributedArray:
     np.empty(0).ravel(order)
     if (order or "C").upper() == "K":
         a = transposed(a, strides.full_order(a.ndim, a._order))

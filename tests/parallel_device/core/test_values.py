@@ -84,3 +84,9 @@ def test_a_generators_state_can_be_restored_and_advanced(device):
         rng.bit_generator.advance(5)
         draws.append(rng.random(3))
     assert_holds(device, draws[0], [draws[1]] * device.size)
+
+
+def test_an_integer_scalar_repeats_a_list(device):
+    count = device.replicate(np.array([1, 2])).sum()
+    assert [0] * count == [0, 0, 0] and count * ("a",) == ("a", "a", "a")
+    assert (device.replicate(np.array([3])) * [2]).tolist() == [6]
