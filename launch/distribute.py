@@ -78,7 +78,7 @@ def _map_files_once(comm: collectives.Communicator) -> None:
                     if mode[0] == "r":
                         shutil.copyfileobj(files.enter_context(open(path, "rb")), filename)
                 comm.barrier()
-            return usual(cls, filename, dtype, mode, *args, **kwargs)
+            return usual(cls, filename, dtype, mode, *args, **kwargs)  # type: ignore[call-overload]
 
     np.memmap.__new__ = new  # type: ignore[assignment, method-assign]
 

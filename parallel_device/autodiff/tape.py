@@ -21,6 +21,7 @@ from parallel_device.core.primitives import alias
 from parallel_device.core.state import PerDevice, Snapshots
 from parallel_device.core.tensor import ParallelTensor, new_tensor, storage_of, version_of
 from parallel_device.core.types import Args, Kwargs, Part, PyTree, Row
+from parallel_device.distributed.agreement import agreed, is_strict
 
 Cotangents = list[ParallelTensor | None]  # None where nothing depends on the value
 
@@ -117,6 +118,8 @@ class _Pass:
         self._queue: list[tuple[int, Step]] = []
         # With no layer to see them, pullbacks needn't be forwarded op by op.
         self._bare = device.calls_numpy_directly and not LAYERS.get()
+        # With distributed arrays, a floating-point error is raised in every process or in none.
+        self._agrees = device.size > device.count and device.apply is not apply and is_strict()
 
     def _cotangents(self, step: Step) -> Cotangents:
         if (cotangents := self._pending.get(step)) is None:
@@ -183,6 +186,9 @@ class _Pass:
             g = cotangents if step.several else cotangents[0]
             if step.op.user_backward:
                 with setting(CURRENT, self._current):
+                    self._pull(step, g)
+            elif self._agrees and not step.op.collective:
+                with agreed(self._device):
                     self._pull(step, g)
             elif self._bare and not step.op.collective:
                 self._pull_arrays(step, g)

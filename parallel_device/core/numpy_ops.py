@@ -38,6 +38,9 @@ _declare("save savez savez_compressed savetxt .tofile .dump", writes_file=True)
 # NumPy before 2.4 has no signatures for these.
 _declare("dot .dot concatenate", out_position=2)
 _declare(".reduce .accumulate .take", out_position=3)
+# Their signatures mislead.
+_declare(".choose", out_position=None, parameters=())
+_declare(".conj .conjugate", out_position=1)
 
 # Questions about arrays
 _declare(
@@ -122,7 +125,7 @@ def _signature_facts(function: Callable[..., object]) -> Kwargs:
 
 def _describe(name: str, function: Callable[..., object], **facts: object) -> Op:
     """The op, with these facts and the table's."""
-    known: Kwargs = {"function": function, **_FACTS.get(name, {}), **facts}
+    known: Kwargs = {"function": function, **facts, **_FACTS.get(name, {})}
     return Op(name, **known)
 
 

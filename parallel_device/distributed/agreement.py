@@ -55,10 +55,9 @@ def _rebuilt(module: str, name: str, text: str) -> Exception:
         kind = operator.attrgetter(name)(sys.modules[module])
     except (KeyError, AttributeError):  # a class that only the other process has
         return RuntimeError(f"{name}: {text}")
-    base = next(
-        each for each in kind.__mro__ if "__str__" not in vars(each) or each is BaseException
-    )
-    return base.__new__(base, text)
+    if kind.__str__ is not BaseException.__str__:
+        kind = type(name, (kind,), {"__str__": BaseException.__str__})  # its own needs its fields
+    return kind.__new__(kind, text)
 
 
 def settle(device: BaseParallelDevice, error: Exception | None) -> None:

@@ -77,7 +77,7 @@ def from_tensors(call: Call, operands: list[ParallelTensor], always: bool) -> Py
 
 
 def placed(call: Call, result: PyTree) -> PyTree:
-    """A function's host results. A view of a host array or a buffer stays one, whatever its size."""
+    """A function's host results. A view of a host array or a buffer stays one, however large."""
     device = call.device
     given = [owner(x) for x in (*call.args, *call.kwargs.values()) if isinstance(x, np.ndarray)]
 

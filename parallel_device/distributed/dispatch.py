@@ -128,6 +128,12 @@ def _apply_general(op: Op, args: Args, kwargs: Kwargs, device: BaseParallelDevic
     )
 
 
+def _is_subclass(x: Any) -> bool:
+    """Such as np.matrix, whose operators are its own."""
+    part = x._parts[0] if type(x) is ParallelTensor else x
+    return isinstance(part, np.ndarray) and type(part) not in (np.ndarray, np.memmap)
+
+
 def _lowered(
     call: Call, operands: list[Any], arrays: list[DistributedArray], targets: list[Any]
 ) -> Any:
@@ -137,6 +143,8 @@ def _lowered(
             raise mixing_error(
                 f"In {op.bare_name}, a varying tensor is another array on each device"
             )
+        return fall_back(call)
+    if any(map(_is_subclass, (*call.args, *operands))):
         return fall_back(call)
     if op.metadata and not op.reads_addresses and op.rule_key not in RULES:
         return call.on_stand_ins()

@@ -75,8 +75,9 @@ class Call(NamedTuple):
 
     def on_stand_ins(self) -> Any:
         """The call with no data: for a view's shape, or for NumPy's error about the arguments."""
-        args, kwargs = substitute((self.args, self.kwargs), stand_in)
-        return self.op.function(*args, **kwargs)
+        later = stand_in if self.op.metadata and not self.op.reads_shape else _stand_in_or_shape
+        args, kwargs = substitute((self.args[1:], self.kwargs), later)
+        return self.op.function(*substitute(self.args[:1], stand_in), *args, **kwargs)
 
     def refused(self) -> Any:
         """For arguments that don't fit together. If NumPy takes them after all, the call goes on
@@ -106,6 +107,15 @@ class Call(NamedTuple):
 
 
 _OPERANDS = {*WEAK, DistributedArray, ParallelTensor, np.ndarray}
+MOST_AXES = 64  # NumPy's limit
+
+
+def _stand_in_or_shape(x: Any) -> Any:
+    """A few integers may be a shape or axes, whose values matter."""
+    if type(x) is DistributedArray or type(x) is ParallelTensor:
+        if x.dtype.kind in "iu" and x.ndim < 2 and x.size <= MOST_AXES:
+            return np.asarray(x)[()]
+    return stand_in(x)
 
 
 def rule(*names: Hashable, grows: bool = False, first: bool = False) -> Callable[[F], F]:

@@ -12,8 +12,8 @@ from parallel_device.core.state import PerDevice
 from parallel_device.distributed.array import DistributedArray
 from parallel_device.distributed.layout import default_layout
 from parallel_device.distributed.redistribute import Operand, shape_of
-from parallel_device.distributed.rules.creation import positions
 from parallel_device.distributed.rules.indexing import is_integer
+from parallel_device.distributed.rules.ranges import positions
 from parallel_device.distributed.table import Call, Given, Lowered, rule
 from parallel_device.spmd.generators import draw_op
 

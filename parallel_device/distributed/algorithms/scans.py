@@ -6,6 +6,7 @@ from numpy.typing import DTypeLike
 
 from collectives.backend import along, with_length
 from parallel_device.core.state import PerDevice
+from parallel_device.distributed import strides
 from parallel_device.distributed.agreement import agreed
 from parallel_device.distributed.algorithms.lines import lined, sizes_along
 from parallel_device.distributed.array import DistributedArray, new_array
@@ -63,7 +64,7 @@ def scan(
             ufunc, totals, axis, totals.dtype if totals.dtype.kind in "biu" else None
         )[own]
         ufunc(carried, local, out=local, where=PerDevice([count > 0 for count in before], True))
-    return new_array(local, x._layout)
+    return new_array(local, x._layout, strides.in_order(a.shape, local.itemsize, a._order))
 
 
 @rule("cumsum", "cumprod", "nancumsum", "nancumprod", first=True)

@@ -91,7 +91,9 @@ def _isin(
         return NotImplemented
     if type(keys) is DistributedArray and is_small_beside(table, keys):
         table = replicated(table)
-        return mapped(call, [keys], lambda pieces: np.isin(pieces[0], table, invert=invert))
+        return mapped(
+            call, [keys], lambda pieces: np.isin(pieces[0], table, invert=invert), order=()
+        )
     ordered: Given = np.sort(table, None)
     found = np.take(ordered, np.searchsorted(ordered, keys), mode="clip") == keys
     return ~found if invert else found

@@ -206,7 +206,9 @@ def _searchsorted(
         return np.searchsorted(np.take(table, call.operand(sorter)), keys, side)
     if type(keys) is DistributedArray and is_small_beside(table, keys):
         table = replicated(constant(table))
-        return mapped(call, [keys], lambda pieces: np.searchsorted(table, pieces[0], side), False)
+        return mapped(
+            call, [keys], lambda pieces: np.searchsorted(table, pieces[0], side), False, ()
+        )
     table = lined(device, constant(table))
     if type(keys) is not DistributedArray:  # each device counts those of its own that come before
         placement = Placement(device, [(table, [0])], [], as_it_lies=True)

@@ -51,6 +51,7 @@ def along_axes(
     leading: int = 0,
     reduces: bool = False,
     may_fail: bool = True,
+    keeps_order: bool = True,
 ) -> Lowered:
     """`compute` on pieces that have all of `axis`. The operands have equally many axes, and
     broadcast along the others. The results may have `leading` new axes. Unless the split `moves`,
@@ -85,7 +86,10 @@ def along_axes(
     def wrapped(local: ParallelTensor) -> Lowered:
         own = _result_labels(labels, sorted(set(axes)), local.ndim, leading)
         return placement.result(
-            local, own, reduces=reduces or local.ndim - leading < ndim, keeps_order=not leading
+            local,
+            own,
+            reduces=reduces or local.ndim - leading < ndim,
+            keeps_order=keeps_order and not leading,
         )
 
     return substitute(results, wrapped)
@@ -168,14 +172,22 @@ def _declared(
     return by_axis(call, function, data, needed_whole, **how)
 
 
-declare("sort argsort cumsum cumprod nancumsum nancumprod cumulative_sum cumulative_prod unwrap")
+declare("argsort", keeps_order=False)
+declare("sort cumsum cumprod nancumsum nancumprod cumulative_sum cumulative_prod unwrap")
 declare("packbits unpackbits")
-declare("partition argpartition", needed_whole="kth")
+declare("partition", needed_whole="kth")
+declare("argpartition", needed_whole="kth", keeps_order=False)
 declare("median nanmedian", reduces=True)
-declare("quantile percentile nanquantile nanpercentile", "a weights", "q weights", reduces=True)
-declare("take", needed_whole="indices")
+declare(
+    "quantile percentile nanquantile nanpercentile",
+    "a weights",
+    "q weights",
+    reduces=True,
+    keeps_order=False,
+)
+declare("take", needed_whole="indices", keeps_order=False)
 declare("take_along_axis", "arr indices")
-declare("repeat", needed_whole="repeats")
+declare("repeat", needed_whole="repeats", keeps_order=False)
 declare("delete", needed_whole="obj")
 declare("fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft")
 
@@ -193,7 +205,9 @@ def _compress(
     if type(a) is not DistributedArray or a.ndim < 2 or axis is None:
         return NotImplemented
     mask = whole(call, condition)
-    return along_axes(call, [a], axis, lambda pieces: np.compress(mask, pieces[0], axis))
+    return along_axes(
+        call, [a], axis, lambda pieces: np.compress(mask, pieces[0], axis), keeps_order=False
+    )
 
 
 @rule("insert")
@@ -253,7 +267,11 @@ def _reduceat(
         return NotImplemented
     starts = whole(call, indices)
     return along_axes(
-        call, [array], axis, lambda pieces: apply(call.op, (pieces[0], starts, axis, dtype))
+        call,
+        [array],
+        axis,
+        lambda pieces: apply(call.op, (pieces[0], starts, axis, dtype)),
+        keeps_order=False,
     )
 
 

@@ -1,4 +1,4 @@
-"""Products, generalised ufuncs, and linear algebra on stacks of matrices."""
+"""Products: ops that are linear in each operand, and sum over some of their axes."""
 
 import math
 import re
@@ -10,28 +10,24 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from collectives.backend import Array
-from parallel_device.core.arguments import substitute
 from parallel_device.core.dispatch import apply
-from parallel_device.core.op import primitive
-from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import PyTree
 from parallel_device.distributed.agreement import agreed
 from parallel_device.distributed.array import DistributedArray
 from parallel_device.distributed.placement import Labels, Placement, add_up
 from parallel_device.distributed.redistribute import Operand, is_numeric, shape_of
-from parallel_device.distributed.table import Call, Every, Given, Lowered, rule
+from parallel_device.distributed.table import Call, Given, Lowered, rule
 
 Compute = Callable[[list[Operand]], PyTree]
 LETTERS = string.ascii_uppercase + string.ascii_lowercase  # as einsum numbers them
 
 
-def _batch(x: Operand, core: int) -> list[Hashable]:
+def batch_labels(x: Operand, core: int) -> list[Hashable]:
     """Labels for the leading axes, which broadcast from the right. Only these are negative."""
     return list(range(core - len(shape_of(x)), 0))
 
 
-def _sizes(
+def factor_sizes(
     operands: Sequence[tuple[Operand, Labels]], broadcasts: Callable[[Any], bool]
 ) -> dict[Hashable, int] | None:
     """Each factor's length; None if the operands disagree."""
@@ -45,7 +41,7 @@ def _sizes(
     return {label: min(own - {1}, default=1) for label, own in found.items()}
 
 
-def _is_batch(label: object) -> bool:
+def is_batch(label: object) -> bool:
     return isinstance(label, int) and label < 0
 
 
@@ -54,12 +50,12 @@ def contract(
     operands: Sequence[tuple[Operand, Labels]],
     output: Labels,
     compute: Compute | None = None,
-    broadcasts: Callable[[Any], bool] = _is_batch,
+    broadcasts: Callable[[Any], bool] = is_batch,
 ) -> Lowered:
     """An op that is linear in each operand, and sums over the factors that `output` lacks."""
     if not all(is_numeric(x) for x, _ in operands):
         return NotImplemented
-    if (sizes := _sizes(operands, broadcasts)) is None:
+    if (sizes := factor_sizes(operands, broadcasts)) is None:
         return call.refused()
     if not sizes or 0 in sizes.values():
         return NotImplemented
@@ -78,7 +74,7 @@ def contract(
     return result.astype(np.float16) if narrow else result
 
 
-def _pair(call: Call, a: object, b: object) -> tuple[Operand, Operand, int, int]:
+def operand_pair(call: Call, a: object, b: object) -> tuple[Operand, Operand, int, int]:
     left, right = call.operand(a), call.operand(b)
     return left, right, len(shape_of(left)), len(shape_of(right))
 
@@ -95,11 +91,11 @@ def _dot_on_threads(call: Call, a: Operand, b: Operand, flat: bool = False) -> C
 
 @rule("matmul", "linalg.matmul", grows=True)
 def _matmul(call: Call, x1: object, x2: object, /) -> Lowered:
-    a, b, m, n = _pair(call, x1, x2)
+    a, b, m, n = operand_pair(call, x1, x2)
     if not m or not n or call.op.pure:
         return NotImplemented
     left, right = ["i", "j"][-m:], ["j", "k"][:n]
-    batches = _batch(a, len(left)), _batch(b, len(right))
+    batches = batch_labels(a, len(left)), batch_labels(b, len(right))
     output = [*max(batches, key=len), *left[:-1], *right[1:]]
     operands = [(a, [*batches[0], *left]), (b, [*batches[1], *right])]
     return contract(call, operands, output, _dot_on_threads(call, a, b) if max(m, n) <= 2 else None)
@@ -125,7 +121,7 @@ def _tensordot(
 
 @rule("dot", "inner", grows=True)
 def _dot(call: Call, a: object, b: object, out: None = None) -> Lowered:
-    x, y, m, n = _pair(call, a, b)
+    x, y, m, n = operand_pair(call, a, b)
     if not m or not n:
         return _tensordot(call, x, y, [], [])
     return _tensordot(call, x, y, [m - 1], [n - 1 if call.op.name == "inner" else max(n - 2, 0)])
@@ -133,7 +129,7 @@ def _dot(call: Call, a: object, b: object, out: None = None) -> Lowered:
 
 @rule("tensordot", "linalg.tensordot", grows=True)
 def _general_dot(call: Call, a: object, b: object, axes: Given = 2) -> Lowered:
-    x, y, m, n = _pair(call, a, b)
+    x, y, m, n = operand_pair(call, a, b)
     given = axes if isinstance(axes, tuple | list) else (range(-axes, 0), range(axes))
     try:
         left, right = (
@@ -150,7 +146,7 @@ def _general_dot(call: Call, a: object, b: object, axes: Given = 2) -> Lowered:
 
 @rule("outer", "linalg.outer", grows=True)
 def _outer(call: Call, a: object, b: object, out: None = None) -> Lowered:
-    x, y, m, n = _pair(call, a, b)
+    x, y, m, n = operand_pair(call, a, b)
     if not m or not n or (call.op.rule_key is np.linalg.outer and m * n > 1):
         return NotImplemented
     return _tensordot(call, x.ravel() if m > 1 else x, y.ravel() if n > 1 else y, [], [])
@@ -158,7 +154,7 @@ def _outer(call: Call, a: object, b: object, out: None = None) -> Lowered:
 
 @rule("vdot")
 def _vdot(call: Call, a: object, b: object, /) -> Lowered:
-    x, y, m, n = _pair(call, a, b)
+    x, y, m, n = operand_pair(call, a, b)
     if shape_of(x) != shape_of(y):
         x, y, m = np.ravel(x), np.ravel(y), 1
     return contract(
@@ -168,22 +164,22 @@ def _vdot(call: Call, a: object, b: object, /) -> Lowered:
 
 @rule("vecdot", "linalg.vecdot")
 def _vecdot(call: Call, x1: object, x2: object, /, *, axis: int = -1) -> Lowered:
-    a, b, m, n = _pair(call, x1, x2)
+    a, b, m, n = operand_pair(call, x1, x2)
     if not m or not n:
         return NotImplemented
     if axis != -1:
         a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
-    operands = [(x, [*_batch(x, 1), "j"]) for x in (a, b)]
-    return contract(call, operands, max(_batch(a, 1), _batch(b, 1), key=len))
+    operands = [(x, [*batch_labels(x, 1), "j"]) for x in (a, b)]
+    return contract(call, operands, max(batch_labels(a, 1), batch_labels(b, 1), key=len))
 
 
 @rule("matvec", "vecmat")
 def _matvec(call: Call, x1: object, x2: object, /) -> Lowered:
-    a, b, m, n = _pair(call, x1, x2)
+    a, b, m, n = operand_pair(call, x1, x2)
     left, right = ("ij", "j") if call.op.name == "matvec" else ("j", "ji")
     if m < len(left) or n < len(right):
         return NotImplemented
-    batches = _batch(a, len(left)), _batch(b, len(right))
+    batches = batch_labels(a, len(left)), batch_labels(b, len(right))
     operands = [(a, [*batches[0], *left]), (b, [*batches[1], *right])]
     return contract(call, operands, [*max(batches, key=len), "i"])
 
@@ -221,7 +217,7 @@ def _einsum(call: Call, *args: Given, optimize: Given = False, **options: Given)
     found = [_term_labels(term, len(shape_of(x))) for term, x in zip(terms, operands)]
     labels = [own for own in found if own is not None]
     counts = Counter(label for own in labels for label in own)
-    batch = sorted(filter(_is_batch, counts))
+    batch = sorted(filter(is_batch, counts))
     once = "".join(
         sorted(str(label) for label, n in counts.items() if n == 1 and label not in batch)
     )
@@ -276,7 +272,7 @@ def _multi_dot(call: Call, arrays: Sequence[object]) -> Lowered:
 
 @rule("kron", grows=True)
 def _kron(call: Call, a: object, b: object) -> Lowered:
-    x, y, m, n = _pair(call, a, b)
+    x, y, m, n = operand_pair(call, a, b)
     if not m or not n or not call.is_large((*x.shape, *y.shape)):
         return NotImplemented
     x, y = x[(None,) * (n - m)], y[(None,) * (m - n)]
@@ -292,107 +288,4 @@ def _kron(call: Call, a: object, b: object) -> Lowered:
         product
         if product is NotImplemented
         else product.reshape([i * j for i, j in zip(x.shape, y.shape)])
-    )
-
-
-def batched(
-    call: Call, values: Sequence[object], cores: Sequence[int], compute: Compute
-) -> Lowered:
-    """An op on the last `cores` axes of each operand, repeated over those before them."""
-    arrays = [call.operand(x) for x in values]
-    if any(len(shape_of(x)) < core or not is_numeric(x) for x, core in zip(arrays, cores)):
-        return NotImplemented
-    batches = [_batch(x, core) for x, core in zip(arrays, cores)]
-    operands = [(x, [*own, *[None] * core]) for x, own, core in zip(arrays, batches, cores)]
-    sizes, batch = _sizes(operands, _is_batch), max(batches, key=len)
-    if (
-        not sizes
-        or 0 in sizes.values()
-        or not any(own and type(x) is DistributedArray for x, own in zip(arrays, batches))
-    ):
-        return NotImplemented
-    placement = Placement(call.device, operands, batch)
-    pieces = placement.pieces
-    with agreed(call.device, may_fail=True):
-        results = compute(pieces)
-
-    def wrapped(local: ParallelTensor) -> Lowered:
-        extra = local.ndim - len(batch)
-        return placement.result(
-            local, [*batch, *[None] * extra], reduces=not extra, keeps_order=False
-        )
-
-    return substitute(results, wrapped)
-
-
-@rule(Every.GENERALISED)
-def _generalised_ufunc(call: Call, *args: object) -> Lowered:
-    signature = call.op.ufunc and call.op.ufunc.signature or ""
-    cores = [
-        len(re.findall(r"\w+", own)) for own in re.findall(r"\(.*?\)", signature.partition("->")[0])
-    ]
-    if "?" in signature or len(args) != len(cores):
-        return NotImplemented
-    return batched(call, args, cores, lambda pieces: apply(call.op, tuple(pieces)))
-
-
-@rule(
-    *(f"linalg.{name}" for name in "inv det slogdet cholesky qr svd svdvals eigh eigvalsh".split()),
-    *(f"linalg.{name}" for name in "pinv matrix_power matrix_rank cond".split()),
-)
-def _of_matrices(call: Call, a: object, /, *args: object, **kwargs: object) -> Lowered:
-    if any(map(np.ndim, (*args, *kwargs.values()))):  # type: ignore[arg-type]
-        return NotImplemented
-    return batched(call, [a], [2], lambda pieces: apply(call.op, (pieces[0], *args), kwargs))
-
-
-@rule("linalg.solve")
-def _solve(call: Call, a: object, b: object) -> Lowered:
-    x, y, m, n = _pair(call, a, b)
-    if m == 2 and n == 2 and type(x) is not DistributedArray:  # each column is a system of its own
-        placement = Placement(call.device, [(x, [None, None]), (y, [None, 0])], [0])
-        return placement.result(
-            call.on_pieces(tuple(placement.pieces), {}, may_fail=True), [None, 0], keeps_order=False
-        )
-    return batched(call, [x, y], [2, min(n, 2)], lambda pieces: apply(call.op, tuple(pieces)))
-
-
-@primitive(no_alias=True, on_host=True)
-def _complex_eigen(a: Array, vectors: bool) -> list[Array]:
-    results = np.linalg.eig(a) if vectors else [np.linalg.eigvals(a)]
-    return [x.astype(np.result_type(x, 1j)) for x in results]
-
-
-@rule("linalg.eig", "linalg.eigvals")
-def _eig(call: Call, a: Operand) -> Lowered:
-    """NumPy's results are real only if every matrix's are."""
-    vectors = call.op.name == "eig"
-    results = batched(call, [a], [2], lambda pieces: apply(_complex_eigen, (pieces[0], vectors)))
-    if results is NotImplemented:
-        return NotImplemented
-    if a.dtype.kind != "c" and not results[0].imag.any():
-        results = [x.real.copy() for x in results]
-    return type(np.linalg.eig(np.eye(1)))(*results) if vectors else results[0]
-
-
-@rule("cross", "linalg.cross")
-def _cross(
-    call: Call,
-    a: object,
-    b: object,
-    axisa: int = -1,
-    axisb: int = -1,
-    axisc: int = -1,
-    axis: int | None = None,
-) -> Lowered:
-    x, y, m, n = _pair(call, a, b)
-    axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
-    if not m or not n:
-        return NotImplemented
-    operands = [np.moveaxis(x, axisa, -1), np.moveaxis(y, axisb, -1)]
-    result = batched(call, operands, [1, 1], lambda pieces: apply(call.op, tuple(pieces)))
-    return (
-        result
-        if result is NotImplemented or result.ndim < max(m, n)
-        else np.moveaxis(result, -1, axisc)
     )

@@ -5,10 +5,17 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from parallel_device.core.state import PerDevice
+from parallel_device.distributed.agreement import agreed
 from parallel_device.distributed.array import DistributedArray, new_array
 from parallel_device.distributed.boxes import Interval
 from parallel_device.distributed.layout import Layout, layout_of
-from parallel_device.distributed.redistribute import Operand, laid_out, pieces_over, shape_of
+from parallel_device.distributed.redistribute import (
+    Operand,
+    is_numeric,
+    laid_out,
+    pieces_over,
+    shape_of,
+)
 from parallel_device.distributed.rules.indexing import viewed
 from parallel_device.distributed.table import Call, Lowered, rule
 
@@ -83,7 +90,9 @@ def set_diagonal(x: DistributedArray, value: Operand, offset: int = 0) -> None:
     ):
         steps = np.arange(*own) + max(-offset, 0)
         indices.append((steps - rows[0], steps + offset - columns[0]))
-    x._local[PerDevice(indices, varying=True)] = pieces_over(x._device, [value], line, copy=True)[0]
+    (values,) = pieces_over(x._device, [value], line, copy=True)
+    with agreed(x._device, not is_numeric(value)):
+        x._local[PerDevice(indices, varying=True)] = values
 
 
 @rule("fill_diagonal")

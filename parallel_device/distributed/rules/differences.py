@@ -111,6 +111,8 @@ def _gradient(
         shape_of(s) not in ((), (f.shape[a],)) for s, a in zip(spacings, axes)
     ):
         return NotImplemented
+    if any(map(shape_of, spacings)) and not np.isfinite(f).all():
+        return NotImplemented  # NumPy's formula for an evenly spaced piece skips the middle value
     slopes = tuple(
         _slope(call, f, spacing, own, edge_order) for spacing, own in zip(spacings, axes)
     )

@@ -1,8 +1,7 @@
-"""Ufuncs, and the functions that act on each element of operands which broadcast."""
+"""Ufuncs, and `mapped`, which runs any elementwise op on the pieces."""
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from collectives.backend import Shape
 from parallel_device.core.arguments import substitute
 from parallel_device.core.dispatch import apply
-from parallel_device.core.numpy_ops import GETITEM, SETITEM, function_op, keys_of
+from parallel_device.core.numpy_ops import GETITEM, SETITEM, function_op
 from parallel_device.core.op import Op
 from parallel_device.core.temporaries import can_hold_result
 from parallel_device.core.tensor import ParallelTensor
@@ -18,9 +17,8 @@ from parallel_device.core.types import WEAK, Kwargs, PyTree
 from parallel_device.distributed import strides
 from parallel_device.distributed.agreement import agreed, is_strict
 from parallel_device.distributed.array import REUSING, DistributedArray, is_linked, new_array
-from parallel_device.distributed.fallback import whole
 from parallel_device.distributed.layout import Layout
-from parallel_device.distributed.placement import Placement, elementwise_layout
+from parallel_device.distributed.placement import elementwise_layout
 from parallel_device.distributed.redistribute import (
     Operand,
     Patchwork,
@@ -36,8 +34,6 @@ from parallel_device.distributed.redistribute import (
 )
 from parallel_device.distributed.strides import USUAL, Order
 from parallel_device.distributed.table import (
-    ABSENT,
-    Arguments,
     Call,
     Every,
     Given,
@@ -261,167 +257,3 @@ def _outer(call: Call, a: object, b: object, /, **options: Given) -> Lowered:
     return _ufunc(
         Call(function_op(call.ufunc), call.device, args, options, call.large_from), *args, **options
     )
-
-
-def _function(
-    function: Callable[..., object],
-    broadcast: list[str],
-    needed_whole: list[str],
-    call: Call,
-    *_: object,
-    **__: object,
-) -> Lowered:
-    arguments = Arguments(call, function)
-    given = {
-        name: value
-        for name, value in arguments.given.items()
-        if value is not None and value is not ABSENT
-    }
-    names = [name for name in broadcast if name in given]
-    others = [value for name, value in given.items() if name not in (*broadcast, *needed_whole)]
-    operands = operands_of(call, [given[name] for name in names])
-    if (
-        operands is None
-        or any(np.ndim(value) for value in others)
-        or call.op.written(call.args, call.kwargs)
-    ):
-        return NotImplemented
-    if not call.is_large(broadcast_shape(operands) or ()):
-        return NotImplemented
-    if any(np.ndim(given.get(name, 0)) > 1 for name in needed_whole):
-        return NotImplemented
-    tables = {name: whole(call, given[name]) for name in needed_whole if name in given}
-
-    def compute(pieces: list[Operand]) -> PyTree:
-        return apply(
-            call.op, *arguments.with_values(tables | dict(zip(names, pieces))), call.device
-        )
-
-    return mapped(call, operands, compute, bool(needed_whole) or not all(map(is_numeric, operands)))
-
-
-def declare(names: str, broadcast: str, needed_whole: str = "") -> None:
-    """Functions that act on each element of the parameters `broadcast`."""
-    for name in names.split():
-        for function in keys_of((name,))[:1]:
-            rule(name, grows=True)(
-                partial(_function, function, broadcast.split(), needed_whole.split())
-            )
-
-
-declare("clip", "a a_min a_max min max where")
-declare("round around", "a")
-declare("isclose", "a b rtol atol")
-declare("angle", "z")
-declare("nan_to_num sinc i0 fix isposinf isneginf iscomplex isreal", "x")
-declare("interp", "x", "xp fp")
-declare("digitize", "x", "bins")
-declare("polyval", "x", "p")
-
-
-@rule("real_if_close")
-def _real_if_close(call: Call, a: Operand, tol: float = 100) -> Operand:
-    if a.dtype.kind != "c":
-        return a
-    return a.real if np.all(abs(a.imag) < (np.finfo(a.dtype).eps * tol if tol > 1 else tol)) else a
-
-
-@rule(*(f"emath.{name}" for name in "sqrt log log2 log10 arccos arcsin arctanh".split()))
-def _maybe_complex(call: Call, x: Operand) -> Operand:
-    """The whole result is complex if any element needs that."""
-    name = call.op.name
-    if x.dtype.kind != "c" and np.any(abs(x) > 1 if name.startswith("arc") else x < 0):
-        x = x.astype(np.complex64 if x.dtype.char in "fbBhH" else complex)
-    return getattr(np, name)(x)
-
-
-@rule("unravel_index")
-def _unravel_index(call: Call, indices: Operand, shape: Given, order: str = "C") -> Lowered:
-    if type(indices) is not DistributedArray or type(shape) is DistributedArray:
-        return NotImplemented
-    return mapped(call, [indices], lambda pieces: apply(call.op, (pieces[0], shape, order)))
-
-
-@rule("ravel_multi_index")
-def _ravel_multi_index(
-    call: Call, multi_index: Given, dims: Given, *args: Given, **kwargs: Given
-) -> Lowered:
-    if type(dims) is DistributedArray or (operands := operands_of(call, list(multi_index))) is None:
-        return NotImplemented
-    return mapped(
-        call, operands, lambda pieces: apply(call.op, (tuple(pieces), dims, *args), kwargs)
-    )
-
-
-@rule("vander")
-def _vander(call: Call, x: Operand, N: int | None = None, increasing: bool = False) -> Lowered:
-    if type(x) is not DistributedArray or x.ndim != 1 or N == 0:
-        return NotImplemented
-    placement = Placement(call.device, [(x, [0])], [0], as_it_lies=True)
-    powers = call.on_pieces((placement.pieces[0], len(x) if N is None else N, increasing), {})
-    return placement.result(powers, [0, None], keeps_order=False)
-
-
-@rule(".conj", ".conjugate")
-def _conjugate(call: Call, x: DistributedArray, out: None = None) -> Operand:
-    return np.conjugate(x) if x.dtype.kind == "c" else x
-
-
-@rule("where", grows=True)
-def _where(call: Call, condition: object, x: object, y: object, /) -> Lowered:
-    if (operands := operands_of(call, [condition, x, y])) is None:
-        return NotImplemented
-    return mapped(
-        call,
-        operands,
-        lambda pieces: apply(call.op, tuple(pieces), {}, call.device),
-        may_fail=False,
-    )
-
-
-@rule("select")
-def _select(call: Call, condlist: Given, choicelist: Given, default: object = 0) -> Lowered:
-    if not isinstance(condlist, list | tuple) or not isinstance(choicelist, list | tuple):
-        return NotImplemented
-    if (operands := operands_of(call, [*condlist, *choicelist, default])) is None:
-        return NotImplemented
-    count = len(condlist)
-    return mapped(call, operands, lambda p: apply(call.op, (p[:count], p[count:-1], p[-1])))
-
-
-@rule("choose")
-def _choose(
-    call: Call, a: object, choices: Given, out: None = None, mode: str = "raise"
-) -> Lowered:
-    if (operands := operands_of(call, [a, *choices])) is None:
-        return NotImplemented
-    return mapped(
-        call, operands, lambda p: apply(function_op(np.choose), (p[0], p[1:]), {"mode": mode})
-    )
-
-
-@rule("copyto")
-def _copyto(
-    call: Call, dst: Operand, src: object, casting: str = "same_kind", where: object = True
-) -> Lowered:
-    operands = operands_of(call, [src, where])
-    if (
-        type(dst) is not DistributedArray
-        or not operands
-        or broadcast_shape([dst, *operands]) != dst.shape
-    ):
-        return NotImplemented
-    source, mask = pieces_over(call.device, operands, dst._layout)
-    return call.on_pieces(
-        (dst._local, source), {"casting": casting, "where": mask}, not is_numeric(source)
-    )
-
-
-@rule("nan_to_num")
-def _nan_to_num_in_place(
-    call: Call, x: Operand, copy: bool = True, *args: Given, **kwargs: Any
-) -> Lowered:
-    if copy or type(x) is not DistributedArray:
-        return NotImplemented
-    x[...] = np.nan_to_num(x, True, *args, **kwargs)
-    return x

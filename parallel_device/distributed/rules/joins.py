@@ -1,4 +1,4 @@
-"""`concatenate` and its kin, `roll`, `pad`, `tile` and `repeat`.
+"""`concatenate` and its kin, `roll`, `tile` and `repeat`.
 
 Along an axis that is cut, they assign slices into a new array, so each element moves at most once.
 """
@@ -13,13 +13,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from collectives.backend import along, with_length
-from parallel_device.core.arguments import arrays_in
 from parallel_device.core.types import WEAK, Axis
 from parallel_device.distributed import strides
 from parallel_device.distributed.array import DistributedArray, new_array
-from parallel_device.distributed.boxes import emptied, volume, with_interval
+from parallel_device.distributed.boxes import with_interval
 from parallel_device.distributed.layout import (
-    Layout,
     balanced,
     default_layout,
     layout_of,
@@ -28,6 +26,7 @@ from parallel_device.distributed.redistribute import (
     Operand,
     blank,
     can_travel,
+    is_numeric,
     laid_out,
     order_of,
 )
@@ -53,7 +52,7 @@ def _is_split_along(arrays: Sequence[Operand], axes: Sequence[int]) -> bool:
 @rule("concatenate", "concat")
 def _concatenate(
     call: Call,
-    given: object,
+    given: Given,
     /,
     axis: int | None = 0,
     out: None = None,
@@ -62,6 +61,11 @@ def _concatenate(
     casting: Given = "same_kind",
 ) -> Lowered:
     arrays = _arrays(call, given)
+    if axis is None and arrays and not WEAK.isdisjoint(map(type, given)):
+        dtype = dtype or np.result_type(
+            *(x if type(x) in WEAK else y for x, y in zip(given, arrays))
+        )
+        arrays = [np.asarray(x, dtype) if type(x) in WEAK else y for x, y in zip(given, arrays)]
     if axis is None:
         arrays, axis = [x.reshape(-1) for x in arrays], 0
     if len({x.ndim for x in arrays}) != 1 or not arrays[0].ndim:
@@ -76,7 +80,11 @@ def _concatenate(
     if len(shape) > 1 and not _is_split_along(arrays, [axis]):
         named = {} if dtype is None else {"dtype": dtype, "casting": casting}
         result = along_axes(
-            call, arrays, axis, lambda pieces: np.concatenate(pieces, axis, **named), may_fail=False
+            call,
+            arrays,
+            axis,
+            lambda pieces: np.concatenate(pieces, axis, **named),
+            may_fail=not all(map(is_numeric, arrays)),
         )
         if result is not NotImplemented:
             return result
@@ -190,78 +198,6 @@ def _fftshift(call: Call, x: Operand, axes: Axis = None) -> Operand:
     )
     sign = 1 if call.op.name == "fftshift" else -1
     return np.roll(x, [sign * (x.shape[axis] // 2) for axis in axes], axes)
-
-
-def _padded_layout(layout: Layout, widths: list[list[int]]) -> Layout:
-    """The outer pieces grow, so the old elements stay where they are."""
-    shape = tuple(n + sum(own) for n, own in zip(layout.shape, widths))
-    if any(4 * sum(widths[axis]) > layout.shape[axis] for axis in layout.cut):
-        return default_layout(shape, len(layout.boxes))
-    boxes = []
-    for box in layout.boxes:
-        facts = zip(box, widths, layout.shape, shape)
-        own = tuple(
-            (a and a + before, new if b == n else b and b + before)
-            for (a, b), (before, _), n, new in facts
-        )
-        boxes.append(own if volume(box) else emptied(own))
-    return layout_of(shape, boxes, layout.split)
-
-
-def _pad_sources(mode: str, before: int, after: int, length: int) -> tuple[slice, slice]:
-    """Which of an axis's old elements go before them, and which after."""
-    if mode == "edge":
-        return slice(0, 1), slice(length - 1, length)
-    if mode == "wrap":
-        return slice(length - before, length), slice(0, after)
-    skip = mode == "reflect"
-    last = length - 1 - skip
-    return slice(before - 1 + skip, 0 if skip else None, -1), slice(
-        last, last - after if after <= last else None, -1
-    )
-
-
-@rule("pad")
-def _pad(
-    call: Call, array: Operand, pad_width: Given, mode: Given = "constant", **options: Given
-) -> Lowered:
-    if (
-        type(array) is not DistributedArray
-        or not isinstance(mode, str)
-        or isinstance(pad_width, dict)
-    ):
-        return NotImplemented
-    if DistributedArray in map(type, arrays_in((pad_width, options), [])):
-        return NotImplemented
-    given = np.asarray(pad_width)
-    if given.dtype.kind != "i" or given.ndim > 2 or (given < 0).any():
-        return NotImplemented
-    widths = np.broadcast_to(given, (array.ndim, 2)).tolist()
-    axes = [axis for axis, own in enumerate(widths) if any(own)]
-    moves = mode in ("edge", "wrap", "reflect", "symmetric") and not options
-    short = all(
-        max(own) < n or mode == "edge" or not any(own) for own, n in zip(widths, array.shape)
-    )
-    if not (moves and short) and not (mode == "constant" and options.keys() <= {"constant_values"}):
-        return along_axes(
-            call, [array], tuple(axes), lambda pieces: np.pad(pieces[0], widths, mode, **options)
-        )
-    fills = np.broadcast_to(np.asarray(options.get("constant_values", 0)), (array.ndim, 2))
-    order = tuple(range(array.ndim))[::-1] if array.flags.fnc else ()
-    result = blank(call.device, _padded_layout(array._layout, widths), array.dtype, order)
-    inner = [slice(before, before + n) for (before, _), n in zip(widths, array.shape)]
-    result[tuple(inner)] = array
-    for axis in axes:  # each spans what the earlier ones have filled
-        (before, after), length = widths[axis], array.shape[axis]
-        band = result[(*[slice(None)] * (axis + 1), *inner[axis + 1 :])]
-        old, leading = band[along(axis, before, before + length)], (slice(None),) * axis
-        sides = along(axis, 0, before), along(axis, before + length, before + length + after)
-        for side, width, fill, source in zip(
-            sides, widths[axis], fills[axis], _pad_sources(mode, before, after, length)
-        ):
-            if width:
-                band[side] = fill if mode == "constant" else old[(*leading, source)]
-    return result
 
 
 @rule("repeat")

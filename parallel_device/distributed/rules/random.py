@@ -240,7 +240,10 @@ def _draw(
     has_arrays = any(map(shape_of, parameters))
     if (
         not options.get("replace", True)
-        or (name == "multinomial" and np.ndim(options.get("n", 0)))
+        or (
+            name == "multinomial"
+            and (np.ndim(options.get("n", 0)) or np.ndim(options.get("pvals", 0)) > 1)
+        )
         or (has_arrays and _is_narrow(name, options))
     ):
         return NotImplemented

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from collectives.backend import dtypes
 from parallel_device.core.numpy_ops import keys_of
-from parallel_device.core.types import Axis
+from parallel_device.core.types import WEAK, Axis
 from parallel_device.distributed.array import DistributedArray
 from parallel_device.distributed.redistribute import (
     Operand,
@@ -201,7 +201,8 @@ def _vector_norm(x: Operand, order: Given, axes: tuple[int, ...], keepdims: bool
         and len(axes) == x.ndim
         and not (keepdims or is_differentiated(x) or dtypes.is_half(x.dtype))
     ):
-        return np.sqrt(np.vdot(x, x).real)
+        parts = (x.real, x.imag) if x.dtype.kind == "c" else (x,)  # inf * 0 must not arise
+        return np.sqrt(sum(np.vdot(part, part) for part in parts))
     if order == 0:
         return (x != 0).sum(axes, keepdims=keepdims).astype(x.real.dtype)
     if order in (np.inf, -np.inf):
@@ -230,7 +231,7 @@ def _norm(
     if len(axes) == 1 and not isinstance(ord, str):
         return _vector_norm(_floating(x), ord, axes, keepdims)
     if len(axes) == 2 and ord in (1, -1, np.inf, -np.inf):
-        sums = abs(_floating(x)).sum(axes[abs(ord) != 1], keepdims=True)
+        sums = abs(_floating(x)).sum(axes[int(abs(ord) != 1)], keepdims=True)
         return (np.max if ord > 0 else np.min)(sums, axes, keepdims=keepdims)
     return by_axis(call, np.linalg.norm, reduces=True)
 
@@ -258,9 +259,13 @@ def _allclose(call: Call, *args: Given, **kwargs: Given) -> bool:
 
 @rule("array_equal", "array_equiv")
 def _array_equal(call: Call, a1: object, a2: object, equal_nan: bool = False) -> Lowered:
-    if (operands := operands_of(call, [a1, a2])) is None:
+    try:
+        operands = operands_of(call, [a1, a2])
+    except ValueError:  # a ragged list
+        return False
+    if operands is None:
         return NotImplemented
-    a, b = operands
+    a, b = (np.asarray(x) if type(x) in WEAK else x for x in operands)
     if broadcast_shape(operands) is None or (
         call.op.name == "array_equal" and shape_of(a) != shape_of(b)
     ):

@@ -45,6 +45,10 @@ def on_one_device(device, x):
     return device.distribute(np.stack([x] * 3))[2]
 
 
+def transposed(device, x):
+    return device.distribute(x.T.copy()).T
+
+
 LAYOUTS = {
     "first axis": lambda device, x: device.distribute(x),
     "middle axis": lambda device, x: device.distribute(x, x.ndim // 2),
@@ -53,13 +57,16 @@ LAYOUTS = {
     "copies": with_copies,
     "uneven": uneven,
     "reversed": reversed_pieces,
+    "transposed": transposed,
     "one device": on_one_device,
 }
 
 
 def like_numpys(name, x):
     """A copy with the strides that the layout gives."""
-    return x[::-1].copy()[::-1] if name == "reversed" else x.copy()
+    return (
+        x[::-1].copy()[::-1] if name == "reversed" else x.copy("F" if name == "transposed" else "C")
+    )
 
 
 def assert_sound(x, whole):

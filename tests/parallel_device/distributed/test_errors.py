@@ -26,6 +26,7 @@ i ** (5 - i) | np.take_along_axis(x, i[:, :1] * 2, 1) | np.linalg.inv((30 - i)[:
 np.choose(i // 30, [x]) | np.nanargmax(np.where(i > 29, np.nan, x), 1)
 i.astype('U2').astype('?')[9] | np.average(x, 1, i < 30)
 np.asarray_chkfinite(np.where(i > 33, np.inf, 0))
+np.where(i > 33, 'é', 'e').astype('S')
 """
 
 
@@ -63,6 +64,14 @@ def test_floating_point_errors_reach_every_rank(device, traced):
         with pytest.raises(RuntimeWarning, match="divide by zero"):
             step(bad)
     assert float(bad.sum()) == -36
+
+
+@pytest.mark.host_only
+def test_an_error_in_a_backward_pass_reaches_every_rank(device):
+    x = device.distribute(np.arange(9.0))
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+        par.grad(lambda x: np.sqrt(x).sum())(x)
+    assert float(x.sum()) == 36
 
 
 def test_what_does_not_mix(device):

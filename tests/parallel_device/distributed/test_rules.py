@@ -63,6 +63,8 @@ CASES = {
         m.astype('f4') | i.astype('U3') | m.T.copy() | m.T.copy('K') | np.asfortranarray(m)
         m.fill(3) | np.zeros_like(m) | np.full_like(m, row) | np.ones_like(m.T, int)
         np.ones_like(v, shape=(3, 4)) | np.zeros((4, 3), like=m) | np.arange(9, like=m)
+        (i % 2).choose(m, M) | c.conj(c * 0) | np.array_equiv(h * 0 + 0.1, 0.1)
+        np.array_equal(m, [[1], [2, 3]])
         m.astype(ml_dtypes.bfloat16) * 2 | m.astype('>f8') + M | i.astype('m8[s]') * 2
     """,
     "indexing": """
@@ -87,6 +89,7 @@ CASES = {
         v.reshape(-1, 1) | m.diagonal() | m.diagonal(-3) | a.diagonal(1, 2, 0) | np.diag(m, 2)
         m.trace() | np.trace(a, 1) | np.tril(m, -1) | np.triu(a, 2) | np.triu(v) | np.diag(v, -2)
         np.fill_diagonal(m, 7) | np.fill_diagonal(m, row) | np.shares_memory(m[:3], m[2:])
+        np.broadcast_to(row, i[0, :2] * 0 + 5) | np.size(m, i.max() // 3)
         np.shares_memory(m[:3], m[3:]) | np.shares_memory(m, m + 0) | np.isfortran(m.T)
     """,
     "reductions": """
@@ -106,6 +109,7 @@ CASES = {
         np.average(m, 1, abs(row), True) | np.average(i, weights=abs(M)) | np.linalg.norm(a)
         np.linalg.norm(c, axis=0) | np.linalg.norm(v, 1) | np.linalg.norm(m, np.inf)
         np.linalg.norm(m, 3, 0, True) | np.linalg.norm(v, 0) | np.linalg.vector_norm(a, axis=(0, 2))
+        np.linalg.norm(c + np.inf) | np.linalg.norm(m, np.float64(1))
         np.linalg.matrix_norm(a) | i.astype('m8[s]').sum(0) | i.astype('M8[s]').max()
     """,
     "contractions": """
@@ -217,7 +221,7 @@ CASES = {
         np.gradient(m, 0.5, np.arange(5) ** 2, edge_order=2) | np.gradient(i, axis=0)
         np.gradient(v, abs(V) + np.arange(11) * 9) | np.trapezoid(v, V)
         np.trapezoid(m, dx=2, axis=0) | np.meshgrid(v, V[:4]) | np.meshgrid(v, row, indexing='ij')
-        np.meshgrid(v, row, sparse=True)
+        np.meshgrid(v, row, sparse=True) | np.concatenate([h, 1.5], None)
     """,
 }
 EXPRESSIONS = {group: cases(text) for group, text in CASES.items()}
@@ -251,6 +255,10 @@ def compare(device, code, layout, other):
         is_view = any(np.shares_memory(expected, x) for x in theirs.values())
         assert any(np.may_share_memory(result, x) for x in ours.values()) == is_view
         assert result.flags.writeable <= expected.flags.writeable
+        if layout == "transposed" and not re.search(
+            r"\w\[|triu|linalg|quantile|percentile|argwhere|reduceat", code
+        ):
+            assert result.flags.c_contiguous == expected.flags.c_contiguous
 
 
 def take_the_ways_of_large_arrays(change):
@@ -279,3 +287,18 @@ def test_each_rule_under_each_layout(device, group, monkeypatch):
                 break
     if failures:
         raise ExceptionGroup(f"{len(failures)} differ", failures)
+
+
+GATHERED = """
+np.clip(m, 0, 1, out=M, where=K) | m * np.matrix(host.T) | np.matrix(host.T) * m
+np.gradient(np.where(v == v[2], np.nan, v), np.r_[:10, 20])
+"""
+
+
+@pytest.mark.host_only
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize("code", cases(GATHERED))
+def test_calls_that_no_rule_suits(device, code):
+    theirs = {name: x.copy() for name, x in operands().items()}
+    ours, host = device.distribute(theirs), {"host": values(20, (7, 5))}
+    assert_matches(evaluate(code, ours | host), evaluate(code, theirs | host))

@@ -1,0 +1,136 @@
+"""Coordinate grids: `meshgrid`, `mgrid`, `indices` and `fromfunction`."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from collectives.backend import Shape
+from parallel_device.core.context import CURRENT, setting
+from parallel_device.distributed.array import DistributedArray
+from parallel_device.distributed.layout import default_layout, layout_of
+from parallel_device.distributed.redistribute import Operand, blank, shape_of
+from parallel_device.distributed.rules.creation import can_distribute, large_shape
+from parallel_device.distributed.rules.ranges import arange, positions
+from parallel_device.distributed.table import Call, Given, Lowered, rule
+
+
+def _along(ndim: int, axis: int) -> tuple[slice | None, ...]:
+    return tuple(slice(None) if own == axis else None for own in range(ndim))
+
+
+def grid_of(
+    call: Call, lines: Sequence[Operand], axes: Sequence[int], shape: Shape
+) -> list[DistributedArray]:
+    """Each line, repeated along all axes but its own."""
+    grids = [blank(call.device, default_layout(shape, call.device.size), x.dtype) for x in lines]
+    for grid, line, axis in zip(grids, lines, axes):
+        grid[...] = line[_along(len(shape), axis)]
+    return grids
+
+
+@rule("meshgrid", grows=True)
+def _meshgrid(
+    call: Call, *xi: object, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+) -> Lowered:
+    lines = [call.operand(x) for x in xi]
+    if indexing not in ("xy", "ij") or not all(
+        shape_of(x) and can_distribute(x.dtype) for x in lines
+    ):
+        return NotImplemented
+    axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else [*range(len(xi))]
+    shape = tuple(lines[axis].size for axis in axes)
+    if not call.is_large(shape) or (call.large_from and (sparse or not copy)):
+        return NotImplemented
+    lines = [x.reshape(-1) for x in lines]
+    if copy and not sparse:
+        return tuple(grid_of(call, lines, axes, shape))
+    views = [x[_along(len(shape), axis)] for x, axis in zip(lines, axes)]
+    return tuple(x.copy() if copy else x if sparse else np.broadcast_to(x, shape) for x in views)
+
+
+def stacked_grid(call: Call, lines: Sequence[Operand], dtype: np.dtype) -> DistributedArray:
+    """As np.indices and np.mgrid give them. Each of its rows is laid out like a new array."""
+    inner = default_layout(tuple(len(line) for line in lines), call.device.size)
+    boxes = (((0, len(lines)), *box) for box in inner.boxes)
+    result = blank(
+        call.device,
+        layout_of((len(lines), *inner.shape), boxes, (a + 1 for a in inner.split)),
+        dtype,
+    )
+    for axis, line in enumerate(lines):
+        result[axis] = line[_along(len(lines), axis)]
+    return result
+
+
+def _line(call: Call, steps: slice, dtype: np.dtype) -> Operand:
+    """What np.mgrid makes of one slice among several."""
+    start, stop, step = steps.start or 0, steps.stop, 1 if steps.step is None else steps.step
+    if isinstance(step, complex):
+        count = int(abs(step))
+        step = (stop - start) / float(count - 1) if count != 1 else 1
+    else:
+        count = math.ceil((stop - start) / step)
+    return positions(call, default_layout((count,), call.device.size), dtype) * step + start
+
+
+@rule(np.mgrid.__getitem__, grows=True)
+def _mgrid(call: Call, key: Given) -> Lowered:
+    items = key if isinstance(key, tuple) else (key,)
+    numbers = (
+        [n for item in items for n in (item.start, item.stop, item.step) if n is not None]
+        if set(map(type, items)) == {slice}
+        else [None]
+    )
+    if not set(map(type, numbers)) <= {int, float, complex} or not all(
+        item.stop is not None and item.step != 0 for item in items
+    ):
+        return NotImplemented
+    counts = [
+        int(abs(s.step))
+        if isinstance(s.step, complex)
+        else math.ceil((s.stop - (s.start or 0)) / (s.step or 1))
+        for s in items
+    ]
+    if min(counts) < 1 or not call.is_large((len(items), *counts)):
+        return NotImplemented
+    dtype = np.dtype(int if set(map(type, numbers)) == {int} else float)
+    if isinstance(key, tuple):
+        return stacked_grid(call, [_line(call, item, dtype) for item in items], dtype)
+    if isinstance(key.step, complex):
+        return _line(call, key, dtype)
+    return arange(call, key.start or 0, key.stop, key.step or 1)
+
+
+@rule("fromfunction", grows=True)
+def _fromfunction(
+    call: Call,
+    function: Callable[..., object],
+    shape: Given,
+    *,
+    dtype: DTypeLike = float,
+    **kwargs: object,
+) -> Lowered:
+    if not large_shape(call, shape):
+        return NotImplemented
+    grids = _indices(call, shape, dtype)
+    with setting(CURRENT, call.device):
+        return NotImplemented if grids is NotImplemented else function(*grids, **kwargs)
+
+
+@rule("indices", grows=True)
+def _indices(
+    call: Call, dimensions: Sequence[int], dtype: DTypeLike = int, sparse: bool = False
+) -> Lowered:
+    if (
+        sparse
+        or not isinstance(dimensions, tuple | list)
+        or not dimensions
+        or not can_distribute(dtype)
+    ):
+        return NotImplemented
+    if not (shape := large_shape(call, (len(dimensions), *dimensions))):
+        return NotImplemented
+    lines = [positions(call, default_layout((n,), call.device.size), dtype) for n in shape[1:]]
+    return stacked_grid(call, lines, np.dtype(dtype))
