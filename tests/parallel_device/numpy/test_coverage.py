@@ -226,6 +226,8 @@ def exercise_distributed(device, function, most_calls):
             expected = eval(code, {**theirs, "f": function, "np": np})
         except Exception:
             continue
+        if function.__name__ == "rpartition" and code == "f(s, 9)":
+            continue  # it gives strings of length 0, which NumPy itself can't copy
         names = sorted(operands(0).keys() & set(compile(code, "", "eval").co_names))
         layouts = [
             ["first axis", "last axis", "mesh", "uneven"][
@@ -283,16 +285,15 @@ def test_all_of_numpy_on_distributed_arrays(monkeypatch):
     left, numeric = walk_distributed(most_calls=4)
     gathering = sorted({function.__name__ for function, stays in numeric.items() if not stays})
     print(f"{sum(numeric.values())} of {len(numeric)} stay distributed; not {gathering}")
-    documented = (ROOT / "docs/numpy.md").read_text()
-    assert not {name: why for name, why in left.items() if f"`{name}`" not in documented}
     listed = (ROOT / "docs/distributed.md").read_text()
+    assert not {name: why for name, why in left.items() if f"`{name}`" not in listed}
     assert not [name for name in gathering if not re.search(rf"[`.]{name}`", listed)]
     assert sum(numeric.values()) >= 0.8 * len(numeric)
 
 
 @pytest.mark.slow
 def test_a_wrong_rule_fails_the_walk(monkeypatch):
-    monkeypatch.setitem(table.RULES, np.roll, [lambda call, a, *_: a.copy()])
+    monkeypatch.setitem(table.RULES, np.roll, [lambda call, a, *_: a + 1])
     with pytest.raises(AssertionError, match="wrong answer of roll"):
         exercise_distributed(par.ParallelDevice(2), np.roll, 1)
 

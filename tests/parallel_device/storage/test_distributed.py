@@ -14,7 +14,13 @@ import collectives
 import parallel_device as par
 import parallel_device.numpy as pnp
 from parallel_device.storage import manifest, numpy_files, pieces, storing
-from tests.parallel_device.distributed.layouts import LAYOUTS, assert_matches, gathers_refused, grid
+from tests.parallel_device.distributed.layouts import (
+    LAYOUTS,
+    assert_matches,
+    gathers_refused,
+    grid,
+    like_numpys,
+)
 from tests.support import ROOT, assert_same, values
 
 X, W = values(0, (7, 5)), values(1, (6, 8), np.float32)
@@ -143,7 +149,7 @@ def test_save_writes_numpys_bytes(device, shared_folder, tmp_path, monkeypatch, 
     cube, own = values(0, (7, 5, 4)), tmp_path / f"own-{device.process_index}.npy"
     for name, place in LAYOUTS.items():
         for view in (lambda x: x, lambda x: x.copy().T, lambda x: x[1:, ::2]):
-            x, expected = view(place(device, cube)), numpys_bytes(view(cube))
+            x, expected = view(place(device, cube)), numpys_bytes(view(like_numpys(name, cube)))
             with gathers_refused():
                 np.save(shared_folder / name, x)
                 np.save(own, x)
