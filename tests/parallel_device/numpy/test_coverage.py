@@ -226,7 +226,7 @@ def exercise_distributed(device, function, most_calls):
             expected = eval(code, {**theirs, "f": function, "np": np})
         except Exception:
             continue
-        if function.__name__ == "rpartition" and code == "f(s, 9)":
+        if type(expected) is tuple and any(getattr(x, "itemsize", 1) == 0 for x in expected):
             continue  # it gives strings of length 0, which NumPy itself can't copy
         names = sorted(operands(0).keys() & set(compile(code, "", "eval").co_names))
         layouts = [
