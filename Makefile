@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 OPENMPI := .venv-openmpi/bin
 LONG := .venv-long/bin
-SOURCES := pyproject.toml setup.py $(wildcard collectives/csrc/*)
+FUSION := parallel_device/tracing/fusion
+SOURCES := pyproject.toml setup.py $(wildcard collectives/csrc/* $(FUSION)/csrc/*)
 
 PYTEST := -m pytest -p no:cacheprovider
 # $(call on_ranks,environment,count): the tests that take `ranks` or `device`, under mpiexec.

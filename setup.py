@@ -1,4 +1,4 @@
-"""Builds the C extension. It is optional: without a compiler, ranks on one host use MPI."""
+"""Builds the C extensions. Without a compiler, ranks on one host use MPI, and nothing is fused."""
 
 from glob import glob
 
@@ -13,6 +13,15 @@ setup(
             depends=sorted(glob("collectives/csrc/*.h")),
             include_dirs=[numpy.get_include()],
             extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-ffp-contract=off"],
+            optional=True,
+        ),
+        Extension(
+            "parallel_device.tracing.fusion._driver",
+            sources=sorted(glob("parallel_device/tracing/fusion/csrc/*.c")),
+            depends=sorted(glob("parallel_device/tracing/fusion/csrc/*.h")),
+            include_dirs=[numpy.get_include()],
+            libraries=["m"],
+            extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden"],
             optional=True,
         ),
         Extension(

@@ -71,7 +71,7 @@ def _like(result: Array, x: Value) -> Array:
     return result.astype(_result_dtype(x), copy=False)
 
 
-@primitive(no_alias=True, simple=True)
+@primitive(no_alias=True, simple=True, fusible=True)
 def _relu(x: Array) -> Array:
     return np.maximum(x, 0)
 
@@ -100,19 +100,19 @@ def _exponentials(x: Array, axis: Axis) -> tuple[Array, Array, Array]:
     return top, powers, powers.sum(axis, keepdims=True)
 
 
-@primitive(no_alias=True)
+@primitive(no_alias=True, fusible=True)
 def _softmax(x: Array, axis: Axis) -> Array:
     _, powers, total = _exponentials(x, axis)
     return _like(powers / (total + (total == 0)), x)
 
 
-@primitive(no_alias=True)
+@primitive(no_alias=True, fusible=True)
 def _log_softmax(x: Array, axis: Axis) -> Array:
     top, _, total = _exponentials(x, axis)
     return _like(_floating(x) - top - module_of(x).log(total + (total == 0)), x)
 
 
-@primitive(no_alias=True)
+@primitive(no_alias=True, fusible=True)
 def _logsumexp(x: Array, axis: Axis, keepdims: bool) -> Array:
     top, _, total = _exponentials(x, axis)
     with np.errstate(divide="ignore"):

@@ -88,7 +88,7 @@ def zeros_like(x: ParallelTensor) -> ParallelTensor:
 _ones = functools.lru_cache(maxsize=8)(np.ones)
 
 
-@primitive()
+@primitive(fusible=True)
 def sum_to(g: Part, shape: Shape) -> Part:
     """Undo broadcasting."""
     if g.shape == shape:
@@ -103,7 +103,7 @@ def sum_to(g: Part, shape: Shape) -> Part:
     return g.sum(axes).reshape(shape)
 
 
-@primitive(threaded_from=NEVER)
+@primitive(threaded_from=NEVER, view=True, fusible=True)
 def spread(g: Part, shape: Shape) -> Part:
     """`g` broadcast against an array of this shape, as a view."""
     if isinstance(g, np.generic):  # np.broadcast_to takes ten times as long

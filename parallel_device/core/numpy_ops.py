@@ -83,6 +83,20 @@ _declare(
     no_alias=True,
 )
 
+_declare("roll take tensordot repeat tile clip", methods_too=True, no_alias=True)
+_declare(
+    "getitem transpose permute_dims matrix_transpose swapaxes moveaxis squeeze expand_dims "
+    "broadcast_to T mT flip",
+    methods_too=True,
+    view=True,
+)
+_declare(
+    "where astype copy getitem reshape squeeze broadcast_to sum prod max min amax amin any all "
+    "mean var std",
+    methods_too=True,
+    fusible=True,
+)
+
 # Shapes that depend on values
 _declare(
     "nonzero flatnonzero argwhere unique unique_all unique_counts unique_inverse unique_values "

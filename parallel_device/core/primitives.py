@@ -9,7 +9,7 @@ from parallel_device.core.results import own_copy
 from parallel_device.core.types import Part
 
 
-@primitive(threaded_from=NEVER, transparent=True)
+@primitive(threaded_from=NEVER, transparent=True, view=True, fusible=True)
 def alias(x: Part) -> Part:
     """The same value and memory, as another tensor."""
     return x.view() if type(x) is np.ndarray or on_gpu(x) else x

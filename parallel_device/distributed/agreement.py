@@ -9,6 +9,7 @@ import operator
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -34,6 +35,7 @@ def _errstate_variable() -> contextvars.ContextVar[object]:
 
 _OF_VALUES = (RuntimeWarning, np.exceptions.ComplexWarning, np.exceptions.RankWarning)
 _ERRSTATE = _errstate_variable()
+errstate = partial(_ERRSTATE.get, None)  # another object whenever the modes have changed
 _last: tuple[object, object, bool] = (None, None, False)
 
 
@@ -41,12 +43,12 @@ def is_strict() -> bool:
     """Whether a division by zero, or the like, could raise."""
     global _last
     state, filters, strict = _last
-    if _ERRSTATE.get(None) is not state or warnings.filters != filters:
+    if errstate() is not state or warnings.filters != filters:
         strict = not {"raise", "call", "log"}.isdisjoint(np.geterr().values()) or any(
             action == "error" and any(issubclass(kind, category) for kind in _OF_VALUES)
             for action, _, category, *_ in warnings.filters
         )
-        _last = (_ERRSTATE.get(None), list(warnings.filters), strict)
+        _last = (errstate(), list(warnings.filters), strict)
     return strict
 
 

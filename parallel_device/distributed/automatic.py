@@ -61,7 +61,7 @@ def from_tensors(call: Call, operands: list[ParallelTensor], always: bool) -> Py
         if (
             type(x) is not ParallelTensor
             or not x.replicated
-            or not call.is_large(np.shape(x._parts[0]))
+            or not call.is_large(getattr(x._parts[0], "shape", ()))
         ):
             return x
         is_view = x._storage is not None and any(x._storage is y._storage for y in operands)

@@ -71,7 +71,7 @@ def own_box(x: Array, index: Slices, local: Device) -> Array:
 
 
 @primitive(no_alias=True, raw=True, varying=lambda *_: True)
-def _uninitialised(shape: Shape, dtype: np.dtype, local: Device) -> Array:
+def uninitialised(shape: Shape, dtype: np.dtype, local: Device) -> Array:
     return local.empty(shape, dtype)
 
 
@@ -79,7 +79,7 @@ def allocate(
     device: BaseParallelDevice, shapes: PerDevice[Shape], dtype: np.dtype
 ) -> ParallelTensor:
     """For a caller that will write every element."""
-    return apply(_uninitialised, (shapes, dtype, PerDevice(device.local_devices)), device=device)
+    return apply(uninitialised, (shapes, dtype, PerDevice(device.local_devices)), device=device)
 
 
 @primitive(no_alias=True)

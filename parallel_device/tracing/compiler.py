@@ -6,7 +6,7 @@ sent its own result.
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -54,6 +54,32 @@ def _has_fixed_forms(leaves: list[object]) -> bool:
     return bool(leaves) and all(type(x) is Variable and x.forms and not x.dynamic for x in leaves)
 
 
+def _can_hold_result(step: Step, value: Variable) -> bool:
+    op = step.op
+    if not (op.simple and op.ufunc) or op.ufunc.signature or op.ufunc is np.power:
+        return False
+    if step.kwargs or step.writes or len(step.gives) != 1:
+        return False
+    result = step.gives[0]
+    large = bool(value.forms) and math.prod(value.shape) >= REUSE_FROM
+    alike = value.forms == result.forms and value.all_strides == result.all_strides
+    return large and alike and not (value.dynamic or result.dynamic)
+
+
+def spares_of(steps: Sequence[Step], outputs: Sequence[Variable]) -> dict[Step, Variable]:
+    """For some steps, an argument over which the result can be written."""
+    last_read = {value: step for step in steps for value in step.reads}
+    viewed = {value for step in steps if not step.op.no_alias for value in step.reads}
+    owned = {value for step in steps if step.op.no_alias for value in step.gives}
+    owned -= {*viewed, *outputs}
+    return {
+        step: value
+        for step in steps
+        for value in reversed(step.reads)
+        if value in owned and last_read[value] is step and _can_hold_result(step, value)
+    }
+
+
 class Source:
     """The code for one kind of component, and the names that it uses."""
 
@@ -64,54 +90,44 @@ class Source:
         outputs: Sequence[Variable],
         device: BaseParallelDevice,
         local: Device,
+        constants: Mapping[Variable, object] | None = None,
     ) -> None:
         self._device, self._local = device, local
         self._names: Kwargs = {"__name__": "traced"}
+        self._names |= {value.name: known for value, known in (constants or {}).items()}
         self._by_identity: dict[int, str] = {}
         last_use = {value: step for step in steps for value in (*step.gives, *step.reads)}
-        kept = {*inputs, *outputs}
-        viewed = {value for step in steps if not step.op.no_alias for value in step.reads}
-        owned = (
-            {value for step in steps if step.op.no_alias for value in step.gives} - viewed - kept
-        )
+        kept = {*inputs, *outputs, *(constants or ())}
+        spares = {} if local.gpu else spares_of(steps, outputs)
         lines = [f"def replay({', '.join(value.name for value in inputs)}):"]
         self.user_lines = [steps[0].line if steps else ""]
         for step in steps:
             used = dict.fromkeys((*step.reads, *step.gives))
             dying = [value for value in used if last_use[value] is step and value not in kept]
-            spare = next((v for v in dying if v in owned and self._can_reuse(step, v)), None)
             free = f"; del {', '.join(value.name for value in dying)}" if dying else ""
-            lines.append(f"    {self._statement(step, spare)}{free}")
+            lines.append(f"    {self._statement(step, spares.get(step))}{free}")
             self.user_lines.append(step.line)
         lines.append(f"    yield None, [{', '.join(value.name for value in outputs)}]")
         self.user_lines.append(self.user_lines[-1])
-        self.lines = lines
+        self._lines, self._steps = lines, steps
+
+    def __str__(self) -> str:
+        """With the user's line beside each step, and under a fused group, what it stands for."""
+        lines = [self._lines[0]]
+        for code, step in zip(self._lines[1:], self._steps):
+            lines.append(f"{code}  # {step.line}")
+            lines += [f"        # {self._statement(x, None)}  at {x.line}" for x in step.parts]
+        return "\n".join([*lines, self._lines[-1]])
 
     def compile(self) -> Function:
         self._names[SOURCE_MAP] = lambda number: self.user_lines[number - 1]
-        exec(compile("\n".join(self.lines), "<par.function>", "exec"), self._names)
+        exec(compile("\n".join(self._lines), "<par.function>", "exec"), self._names)
         return self._names["replay"]
-
-    def _can_reuse(self, step: Step, value: Variable) -> bool:
-        """Whether the result can be written over this argument."""
-        op = step.op
-        if (
-            self._local.gpu
-            or not (op.simple and op.ufunc)
-            or op.ufunc.signature
-            or op.ufunc is np.power
-        ):
-            return False
-        if step.kwargs or step.writes or value not in step.reads or len(step.gives) != 1:
-            return False
-        result = step.gives[0]
-        large = bool(value.forms) and math.prod(value.forms[0][1]) >= REUSE_FROM
-        return large and value.forms == result.forms and not (value.dynamic or result.dynamic)
 
     def _name(self, thing: object, hint: str) -> str:
         """A global for an object. Only numbers and single words are written into the code."""
         if id(thing) not in self._by_identity:
-            name = f"{re.sub('[^a-zA-Z_]', '', hint) or 'k'}_{len(self._names)}"
+            name = f"{re.sub('[^a-zA-Z_]', '', hint.partition('(')[0]) or 'k'}_{len(self._names)}"
             self._names[name], self._by_identity[id(thing)] = thing, name
         return self._by_identity[id(thing)]
 
@@ -176,7 +192,7 @@ class Source:
         if self._local.gpu:
             function = partial(_on_gpu, op, self._local)
         elif spare is not None and op.ufunc:
-            function, arguments = op.ufunc, f"{arguments}, {spare.name}"
+            function, arguments = op.ufunc, f"{arguments}, out={spare.name}"
         elif op.source and not step.errors and not getattr(step.args[0], "weak", False):
             own, rest = self._expression(step.args[0]), self._arguments(step.args[1:], step.kwargs)
             return target + op.source.format(own, rest)

@@ -1,7 +1,10 @@
 """A recorded call, and its replay."""
 
+import contextlib
+import math
 import traceback
 import types
+import weakref
 from functools import partial
 from itertools import repeat, zip_longest
 from typing import Any, TypeAlias, cast
@@ -10,15 +13,23 @@ import numpy as np
 
 from collectives.backend import REPLAYING, SOURCE_MAP, line_of
 from parallel_device.core.arguments import find, substitute
-from parallel_device.core.context import CURRENT
+from parallel_device.core.context import CURRENT, LAYERS, setting
 from parallel_device.core.dispatch import apply, has_callback, keep_replicated
 from parallel_device.core.results import freeze, link_views
+from parallel_device.core.state import PerDevice
 from parallel_device.core.tensor import ParallelTensor, new_tensor, storage_of
 from parallel_device.core.types import Function, PyTree, Row
 from parallel_device.distributed import agreement
 from parallel_device.tracing import contents
 from parallel_device.tracing.compiler import Source, needed
+from parallel_device.tracing.fusion.extension import driver
+from parallel_device.tracing.fusion.library import CompileError
+from parallel_device.tracing.fusion.optimise import optimised
 from parallel_device.tracing.tracer import Operand, Step, Tracer, Variable, state_of, values_in
+
+# A program is optimised once its replays have read this many elements, or been this many.
+OPTIMISED_FROM, MOST_WAITED = 1 << 20, 100
+POOLED_FROM = 1 << 15  # elements of its largest array
 
 Stop = tuple[Function | None, Row]  # a collective op and its arguments; or None, and the results
 Run: TypeAlias = (
@@ -73,22 +84,42 @@ class Program:
             for step in self._steps
         )
         local_devices = {local.index: local for local in device.local_devices}
-        self._sources = {
+        sources = {
             i: Source(self._steps, self._inputs, self._outputs, device, p)
             for i, p in local_devices.items()
         }
-        compiled = {index: source.compile() for index, source in self._sources.items()}
+        compiled = {index: source.compile() for index, source in sources.items()}
         self._functions = [compiled[local.index] for local in device.local_devices]
+        self._shown = next(iter(sources.values()))
+        self._fixed = {
+            value: item
+            for value, item in captured.items()
+            if isinstance(item, PerDevice) and value.constant
+        }
+        sizes = [math.prod(x.shape) for step in self._steps for x in step.reads if x.forms]
+        self._is_large = max(sizes, default=0) >= POOLED_FROM
+        self._replays_to_wait: int | None = min(OPTIMISED_FROM // (sum(sizes) + 1), MOST_WAITED)
+        self._optimised: list[Function] = []
         self._has_callbacks = any(
             step.op.on_host or has_callback(step.op, step.args, step.kwargs) for step in self._steps
         )
 
     def __str__(self) -> str:
-        source = next(iter(self._sources.values()))
-        rows = zip(source.lines[1:-1], source.user_lines[1:])
-        return "\n".join(
-            [source.lines[0], *(f"{code}  # {at}" for code, at in rows), source.lines[-1]]
-        )
+        self._optimise()
+        return str(self._shown)
+
+    def _optimise(self) -> None:
+        """Once. Each process decides for itself, as no result or collective depends on it."""
+        if self._replays_to_wait is None:
+            return
+        self._replays_to_wait = None
+        if driver is None:
+            return
+        with contextlib.suppress(CompileError), setting(CURRENT, None), setting(LAYERS, ()):
+            sources = optimised(self._steps, self._inputs, self._outputs, self._fixed, self._device)
+            self._shown, self._optimised = sources[0], [source.compile() for source in sources]
+            if self._is_large:
+                weakref.finalize(self, driver.pool_empty)
 
     def is_current(self, arguments: list[ParallelTensor]) -> bool:
         """The guard has checked each argument. This checks what else the recording relied on."""
@@ -113,7 +144,14 @@ class Program:
             storage.varying |= varying
         columns = [item._parts if type(item) is ParallelTensor else item.values for item in known]
         rows = zip(*columns) if columns else [()] * device.count
-        runs = [function(*row) for function, row in zip(self._functions, rows)]
+        if self._replays_to_wait:
+            self._replays_to_wait -= 1
+        elif self._replays_to_wait == 0:
+            self._optimise()
+        # An error that is to be raised must find the arrays as the ops before it left them.
+        optimal = self._optimised and not agreement.is_strict()
+        runs = [f(*row) for f, row in zip(self._optimised if optimal else self._functions, rows)]
+        allocator = driver.pool_enter() if optimal and self._is_large else None
         token = CURRENT.set(None) if self._has_callbacks else None
         try:
             parts = self._drive(runs)
@@ -126,6 +164,8 @@ class Program:
         finally:
             if token:
                 CURRENT.reset(token)
+            if allocator:
+                driver.pool_leave(allocator)
         known += map(new_tensor, repeat(device), map(list, zip(*parts)), self._varying)
         for index in self._gpu_scalars:
             freeze(known[index])

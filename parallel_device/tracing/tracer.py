@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -35,9 +35,24 @@ class Variable:
     dynamic: dynamic_shapes.Axes = dynamic_shapes.NONE  # those whose lengths a replay may change
     sized_by: str = ""  # the collective that makes it so, if one does
     constant: bool = False  # it is the same in every replay
+    all_strides: list[tuple[int, ...]] = field(default_factory=list)  # beside `forms`
+    is_view: bool = False  # when it was recorded
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.forms[0][0]
+
+    @property
+    def shape(self) -> Shape:
+        """This and `strides` are the first component's."""
+        return self.forms[0][1]
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.all_strides[0]
 
 
-@dataclass
+@dataclass(eq=False)
 class Step:
     """One recorded op."""
 
@@ -52,6 +67,7 @@ class Step:
     errors: Kwargs | None = None  # np.errstate, if the function changed it
     once: bool = False  # it has a callback and replicated arguments; see `compute_once`
     to_bool: bool = False  # a Python comparison's result, to be made NumPy's bool
+    parts: Sequence["Step"] = ()  # of a fused group: the steps that it stands for
 
 
 @primitive(opaque=True)
@@ -107,7 +123,8 @@ class Tracer(Layer):
         value.weak = type(item._parts[0]) in WEAK
         if all(type(part) is np.ndarray or isinstance(part, np.generic) for part in item._parts):
             value.forms = [(part.dtype, part.shape) for part in item._parts]
-        value.scalar = item._is_scalar
+            value.all_strides = [part.strides for part in item._parts]
+        value.scalar, value.is_view = item._is_scalar, item._storage is not None
         # Weakly, so that tracing takes no more memory than running.
         self._values[id(item)] = (
             value,

@@ -29,6 +29,7 @@ def test_a_chain_needs_one_temporary(device, spread):
     assert_same(device.unshard(y), (np.exp(values(0, (2000, 100))) + 1) / 2)
 
 
+@pytest.mark.host_only
 def test_results_are_numpys_and_nothing_named_changes(device, spread):
     def program(x, unpack):
         kept, ints = [], x.astype(int)

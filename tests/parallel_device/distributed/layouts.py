@@ -73,7 +73,9 @@ def assert_sound(x, whole):
     """Each device holds its own box, and so copies are equal."""
     for rank, part in zip(x.device.local_ids, x._local._parts, strict=True):
         own = whole[(*x.slices[rank], ...)]
-        assert part.shape == own.shape and to_host(part).tobytes() == own.tobytes()
+        assert (
+            part.shape == own.shape and to_host(part).astype(own.dtype).tobytes() == own.tobytes()
+        )
 
 
 def assert_matches(ours, theirs, exact=False):

@@ -65,7 +65,7 @@ def test_both_modes_under_each_layout(serial, device):
     names = list(LAYOUTS)
     for number, code in enumerate(CODES):
         cotangent, gradient, forward = serial[code]
-        for layout in {names[(number + device.size) % len(names)], "copies", "uneven"}:
+        for layout in (names[(number + device.size) % len(names)], "copies", "uneven"):
             x = LAYOUTS[layout](device, X)
             try:
                 with warnings.catch_warnings():

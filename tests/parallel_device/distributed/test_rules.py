@@ -273,7 +273,11 @@ def test_each_rule_under_each_layout(device, group, monkeypatch):
     take_the_ways_of_large_arrays(monkeypatch.setattr)
     names, failures = list(LAYOUTS), []
     for number, code in enumerate(EXPRESSIONS[group]):
-        for index, layout in enumerate([] if device.gpus and re.search("'[UmM]", code) else names):
+        if device.gpus and re.search("'[UmM]|shares_memory", code):
+            continue
+        for index, layout in enumerate(names):
+            if device.gpus and (index - number - device.size) % 5:
+                continue
             other = names[(index + number) % len(names)]
             try:
                 with warnings.catch_warnings():

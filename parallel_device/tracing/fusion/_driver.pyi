@@ -1,0 +1,20 @@
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+class Loop:
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        tile: tuple[int, int],
+        slots: Sequence[tuple[object, ...]],
+        stages: Sequence[tuple[object, ...]],
+    ) -> None: ...
+    def run(
+        self, errors: int, explain: Callable[[list[np.ndarray]], None], /, *arrays: object
+    ) -> bool: ...
+
+def report(name: str, errors: int, /) -> None: ...
+def pool_enter() -> object: ...
+def pool_leave(previous: object, /) -> object: ...
+def pool_empty() -> None: ...

@@ -1,0 +1,156 @@
+"""The C text of a generated stage.
+
+It is made only of this file's words and of numbers that count its values. Sizes, strides and
+constants are its arguments, so that equal groups, and uneven pieces, share one function.
+"""
+
+import platform
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from parallel_device.tracing.fusion.graph import Kind, Node
+
+PRELUDE = """\
+#include <stdint.h>
+typedef struct { char *data; intptr_t row, step; } Tile;
+#define STAGE(name) uint64_t name(const Tile *tiles, intptr_t rows, intptr_t n)
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+static inline uint32_t bits4(float x) { union { float f; uint32_t u; } v = {x}; return v.u; }
+static inline uint64_t bits8(double x) { union { double f; uint64_t u; } v = {x}; return v.u; }
+"""
+
+_COMPARISONS = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
+_FOR_ALL = {
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "logical_and": "({0} != 0) & ({1} != 0)",
+    "logical_or": "({0} != 0) | ({1} != 0)",
+    "logical_xor": "({0} != 0) ^ ({1} != 0)",
+    "logical_not": "{0} == 0",
+}
+_ARITHMETIC = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "square": "{0} * {0}",
+}
+_SIGNS = {"negative": "-{0}", "positive": "{0}"}
+_EXACT = {
+    **_FOR_ALL,
+    **{name: f"{{0}} {sign} {{1}}" for name, sign in _COMPARISONS.items()},
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "maximum": "{0} > {1} ? {0} : {1}",
+    "minimum": "{0} < {1} ? {0} : {1}",
+}
+_INTEGERS = {
+    **_EXACT,
+    **_ARITHMETIC,
+    **_SIGNS,
+    "invert": "~{0}",
+    "absolute": "{0} < 0 ? -{0} : {0}",
+}
+_ROUNDED = {**_ARITHMETIC, "divide": "{0} / {1}", "reciprocal": "1 / {0}"}
+_ROUNDED["sqrt"] = "__builtin_sqrt{f}({0})"
+_FLOATS = {
+    **_FOR_ALL,
+    **_ROUNDED,
+    **_SIGNS,
+    # These comparisons raise no flag for a NaN.
+    **{name: f"__builtin_is{name.replace('_', '')}({{0}}, {{1}})" for name in _COMPARISONS},
+    "absolute": "__builtin_fabs{f}({0})",
+    "isnan": "{0} != {0}",
+    "isfinite": "__builtin_isless(__builtin_fabs{f}({0}), __builtin_inf{f}())",
+}
+if platform.machine() == "x86_64":  # which of two zeros wins is the processor's choice
+    _FLOATS["maximum"] = "__builtin_isgreater({0}, {1}) | ({0} != {0}) ? {0} : {1}"
+    _FLOATS["minimum"] = "__builtin_isless({0}, {1}) | ({0} != {0}) ? {0} : {1}"
+_BOOLS = {**_EXACT, "add": "{0} | {1}", "multiply": "{0} & {1}", "invert": "{0} ^ 1"}
+# The ufuncs whose result IEEE 754 or C fixes, by the kind of their arguments.
+TEMPLATES = {"b": _BOOLS, "i": _INTEGERS, "u": _INTEGERS, "f": _FLOATS}
+
+
+def is_exact(ufunc: np.ufunc, dtypes: Sequence[np.dtype]) -> bool:
+    return len(set(dtypes)) == 1 and ufunc.__name__ in TEMPLATES.get(dtypes[0].kind, ())
+
+
+def is_inlined(node: Node) -> bool:
+    """Whether it is written in C. Otherwise NumPy's own inner loop is called."""
+    if node.ufunc is None:
+        return True
+    return node.kind is Kind.UFUNC and is_exact(node.ufunc, [arg.dtype for arg in node.args])
+
+
+def c_type(dtype: np.dtype) -> str:
+    if dtype.kind == "f":
+        return "float" if dtype.itemsize == 4 else "double"
+    return f"{'' if dtype.kind == 'i' else 'u'}int{8 * dtype.itemsize}_t"
+
+
+def expression(node: Node, args: Sequence[str]) -> str:
+    if node.ufunc:
+        dtype = node.args[0].dtype
+        template = TEMPLATES[dtype.kind][node.ufunc.__name__]
+        return template.format(*args, f="f" * (dtype.itemsize == 4))
+    if node.kind is Kind.WHERE:
+        return "{} ? {} : {}".format(*args)
+    return f"{args[0]} != 0" if node.dtype.kind == "b" else args[0]
+
+
+def _rounds(node: Node) -> bool:
+    """Whether it can raise a floating-point flag."""
+    if node.kind is Kind.CAST:
+        return node.dtype.char == "f" and node.args[0].dtype.char == "d"
+    return node.dtype.kind == "f" and node.ufunc is not None and node.ufunc.__name__ in _ROUNDED
+
+
+def stage_source(
+    nodes: Sequence[Node], tiles: Sequence[Node], steps: Mapping[Node, int], per_row: bool
+) -> str:
+    """`tiles` are the values that it reads, and those of its `nodes` that it writes. `steps` has
+    each one's bytes from an element of a row to the next."""
+    names: dict[Node, str] = {}
+    outer, inner, writes = list[str](), list[str](), list[str]()
+    for index, node in enumerate(tiles):
+        kind, step = c_type(node.dtype), steps[node]
+        if per_row:
+            item = f"*({kind} *)(t{index}.data + r * t{index}.row)"
+        else:
+            outer.append(f"char *p{index} = t{index}.data + r * t{index}.row;")
+            item = f"(({kind} *)p{index})[{'i' if step else 0}]"
+            if step not in (0, node.dtype.itemsize):
+                item = f"*({kind} *)(p{index} + i * t{index}.step)"
+        if node in nodes:
+            writes.append(f"{item} = v{nodes.index(node)};")
+        else:
+            names[node] = f"x{index}"
+            read = f"{kind} x{index} = {item}{' != 0' * (node.dtype.kind == 'b')};"
+            (inner if step or per_row else outer).append(read)
+    # A compiler may skip a value where it isn't chosen. NumPy computes it, and may warn.
+    needed = {*tiles, *(arg for node in nodes if _rounds(node) for arg in node.args)}
+    for index, node in enumerate(nodes):
+        value = expression(node, [names[arg] for arg in node.args])
+        names[node] = f"v{index}"
+        inner.append(f"{c_type(node.dtype)} v{index} = {value};")
+        if _rounds(node) and node not in needed:
+            inner.append(f"seen{node.dtype.itemsize} |= bits{node.dtype.itemsize}(v{index});")
+    body = [*inner, *writes]
+    if not per_row:
+        loop = "INDEPENDENT for (intptr_t i = 0; i < n; i++) {"
+        body = [*outer, loop, *(f"    {line}" for line in body), "}"]
+    lines = [
+        *(f"const Tile t{index} = tiles[{index}];" for index in range(len(tiles))),
+        "uint32_t seen4 = 0;",
+        "uint64_t seen8 = 0;",
+        "for (intptr_t r = 0; r < rows; r++) {",
+        *(f"    {line}" for line in body),
+        "}",
+        "return seen4 | seen8;",
+    ]
+    return "{\n" + "".join(f"    {line}\n" for line in lines) + "}\n"
