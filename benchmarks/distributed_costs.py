@@ -63,6 +63,8 @@ def stencil(device: par.ParallelDevice) -> None:
         lambda: step_by_hand(own),
         **options,
     )
+    traced = par.function(step)
+    report("  traced", lambda: traced(u), lambda: step_by_hand(own), **options)
     np.testing.assert_array_equal(
         device.unpack(u.local)[0], own[comm.rank > 0 :][: rows.stop - rows.start]
     )

@@ -94,10 +94,15 @@ def sum_to(g: Part, shape: Shape) -> Part:
     if g.shape == shape:
         return g
     extra = g.ndim - len(shape)
-    if extra == 1 and g.shape[1:] == shape:
-        if type(g) is np.ndarray and g.ndim == 2 and g.dtype.char in "fd" and len(g) <= 1 << 16:
-            return _ones(len(g), g.dtype) @ g  # BLAS is several times faster than the sum
-        return g.sum(0)
+    if extra > 0 and shape and g.shape[extra:] == shape:
+        rows = math.prod(g.shape[:extra])
+        if type(g) is np.ndarray and g.dtype.char in "fd" and 0 < rows <= 1 << 16:
+            ones = _ones(rows, g.dtype)  # BLAS is several times faster than the sum
+            if g.ndim == 2:
+                return ones @ g
+            if g.flags.c_contiguous:
+                return (ones @ g.reshape(rows, -1)).reshape(shape)
+        return g.sum(tuple(range(extra)))
     padded = ((1,) * extra + shape)[max(-extra, 0) :]
     axes = tuple(axis for axis, length in enumerate(padded) if length == 1 != g.shape[axis])
     return g.sum(axes).reshape(shape)
@@ -134,6 +139,10 @@ def scatter(g: Part, index: object, shape: Shape) -> Part:
     total = xp.zeros(shape, g.dtype)
     if is_basic(index):
         total[index] = g
+    elif type(index) is np.ndarray and index.dtype.kind == "i" and g.ndim > index.ndim and g.size:
+        width = math.prod(shape[1:])  # np.add.at is several times faster on one axis
+        places = index.astype(np.intp)[..., None] * width + xp.arange(width)
+        xp.add.at(total.reshape(-1), places.ravel(), g.ravel())
     else:
         xp.add.at(total, index, g)
     return total

@@ -26,6 +26,8 @@ LETTERS = string.ascii_letters
 def _matmul_left(g: Value, b: Value, a_ndim: int) -> Value:
     if b.ndim == 1:
         return g[..., None] * b
+    if b.ndim == 2 < a_ndim:  # one product over all batches
+        return np.tensordot(g, b, (-1, 1))
     return (b @ g[..., None])[..., 0] if a_ndim == 1 else g @ b.mT
 
 

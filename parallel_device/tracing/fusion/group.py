@@ -98,7 +98,7 @@ class Group:
         value = args[0].view() if op.transparent else op.function(*args, **kwargs)
         require(type(value) is Symbol and value.node is not None)
         require((value.dtype, value.shape) == (result.dtype, result.shape))
-        if value.base and any(value.base is (x.base or x) for x in args if type(x) is Symbol):
+        if any(value.root is x.root for x in args if type(x) is Symbol):
             require(step.args[0] in self.values and len(self.values.keys() & step.reads) == 1)
             self.views.append(step)
             self._viewed |= {step.args[0], result}
@@ -127,13 +127,13 @@ class Group:
         require(len(step.writes) == 1 and not step.gives and is_array(target := step.writes[0]))
         builder, value = self._builder, self._written_value(step, target)
         own = self.values.get(target)
-        squeezed = own.squeezed if own else False
+        squeezed = own is not None and own.squeezed
         per_row = builder.is_per_row(target.shape, squeezed)
         require(np.broadcast_shapes(value.shape, target.shape) == target.shape)
         node = builder.cast(builder.node_of(value, squeezed), target.dtype, per_row)
         if node.access or node.per_row != per_row:
             node = builder.add(Kind.COPY, node.dtype, [node], per_row=per_row)
-        if own:
+        if own is not None:
             require(target not in self._viewed)
             self.values[target] = replace(own, node=node)
             return

@@ -172,6 +172,10 @@ class Symbol(NDArrayOperatorsMixin):
         return self
 
     @property
+    def root(self) -> Symbol:
+        return self if self.base is None else self.base
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -209,7 +213,7 @@ class Symbol(NDArrayOperatorsMixin):
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Symbol:
         if (dtype := np.dtype(dtype)) == self.dtype and not copy:
-            return self.view()
+            return self if self.node is None else self.view()
         return self.builder.elementwise(Kind.COPY, [self], (dtype, dtype))
 
     def copy(self, order: str = "C") -> Symbol:
@@ -219,7 +223,7 @@ class Symbol(NDArrayOperatorsMixin):
 
     def _view(self, shape: Shape, **changes: bool) -> Symbol:
         require(self.node is not None)
-        return replace(self, shape=shape, base=self.base or self, **changes)  # type: ignore[arg-type]
+        return replace(self, shape=shape, base=self.root, **changes)  # type: ignore[arg-type]
 
     def view(self) -> Symbol:
         return self._view(self.shape)

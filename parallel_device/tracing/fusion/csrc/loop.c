@@ -6,6 +6,7 @@
 #include <fenv.h>
 
 enum { MOST_AXES = 8, MOST_SLOTS = 256, LINE = 64, RELEASES_GIL_FROM = 1 << 13 };
+enum { MOST_FETCHED = 6, FETCHED_FROM = 1 << 19, CHUNK = 256 };
 enum { LOAD, STORE, BUFFER };
 enum { GENERATED, CALLED, REDUCED };
 
@@ -84,6 +85,33 @@ static size_t tile_bytes(const Loop *loop, const Slot *slot) {
     return (bytes + 2 * LINE - 1) / LINE * LINE;
 }
 
+/* The next tile of the arrays that are dense there. It is fetched bit by bit during this one, as
+ * memory would be idle while the stages compute on what is in the cache. */
+typedef struct {
+    int count;
+    npy_intp done, elements;
+    Tile tiles[MOST_FETCHED];
+} Ahead;
+
+static void look_ahead(const Loop *loop, char **data, const Place *next, Ahead *ahead) {
+    ahead->elements = next->rows * next->n;
+    for (int s = 0; s < loop->array_count && ahead->count < MOST_FETCHED; s++) {
+        const Slot *slot = loop->slots + s;
+        if (slot->high - slot->low < FETCHED_FROM) continue;
+        Tile tile = tile_at(loop, slot, data[s], next);
+        if (tile.step == slot->itemsize && (next->rows == 1 || tile.row == next->n * tile.step))
+            ahead->tiles[ahead->count++] = tile;
+    }
+}
+
+static inline void fetch(Ahead *ahead, npy_intp elements) {
+    npy_intp start = ahead->done, stop = Py_MIN(start + elements, ahead->elements);
+    for (const Tile *tile = ahead->tiles; tile < ahead->tiles + ahead->count; tile++)
+        for (npy_intp byte = start * tile->step; byte < stop * tile->step; byte += LINE)
+            __builtin_prefetch(tile->data + byte, 0, 2);
+    ahead->done = stop;
+}
+
 /* ---- Overlap. A store onto something that is loaded waits until that has been read. ---- */
 
 static npy_intp lag_between(const Loop *loop, const Slot *store, char *to, const Slot *load,
@@ -144,7 +172,8 @@ static void write_tile(const Slot *slot, Tile target, const char *from, const Pl
 
 /* ---- Stages ---- */
 
-static void call_on_tiles(const Stage *stage, const Tile *tiles, npy_intp rows, npy_intp n) {
+static void call_on_tiles(const Stage *stage, const Tile *tiles, npy_intp rows, npy_intp n,
+                          Ahead *ahead) {
     char *args[3];
     npy_intp steps[3];
     bool flat = true;
@@ -153,15 +182,32 @@ static void call_on_tiles(const Stage *stage, const Tile *tiles, npy_intp rows, 
         flat = flat && (stage->per_row || tiles[i].row == n * tiles[i].step);
     }
     if (flat) n *= rows, rows = 1;
-    for (npy_intp row = 0; row < rows; row++) {
-        for (int i = 0; i < stage->count; i++) args[i] = tiles[i].data + row * tiles[i].row;
-        stage->function(args, &n, steps, stage->data);
+    for (npy_intp row = 0; row < rows; row++)
+        for (npy_intp start = 0, count; start < n; start += count) {
+            count = ahead->count && n - start >= 2 * CHUNK ? CHUNK : n - start;
+            fetch(ahead, count);
+            for (int i = 0; i < stage->count; i++)
+                args[i] = tiles[i].data + row * tiles[i].row + start * steps[i];
+            stage->function(args, &count, steps, stage->data);
+        }
+}
+
+static void run_generated(const Stage *stage, Tile *tiles, npy_intp rows, npy_intp n,
+                          Ahead *ahead) {
+    if (rows == 1 && ahead) {
+        for (; ahead->count && n >= 2 * CHUNK; n -= CHUNK) {
+            fetch(ahead, CHUNK);
+            stage->generated(tiles, 1, CHUNK);
+            for (int i = 0; i < stage->count; i++) tiles[i].data += CHUNK * tiles[i].step;
+        }
+        fetch(ahead, n);
     }
+    stage->generated(tiles, rows, n);
 }
 
 /* As ufunc.reduce calls its loop: from the identity, or else from the first element. */
 static void reduce_rows(const Stage *stage, const Tile *tiles, npy_intp rows, npy_intp n,
-                        npy_intp itemsize) {
+                        npy_intp itemsize, Ahead *ahead) {
     npy_intp skipped = !stage->has_initial, rest = n - skipped, steps[3] = {0, tiles[0].step, 0};
     for (npy_intp row = 0; row < rows; row++) {
         char *values = tiles[0].data + row * tiles[0].row;
@@ -170,20 +216,22 @@ static void reduce_rows(const Stage *stage, const Tile *tiles, npy_intp rows, np
         const void *start = skipped ? values : (const char *)&stage->initial;
         if (itemsize == 4) memcpy(total, start, 4);
         else memcpy(total, start, (size_t)itemsize);
+        fetch(ahead, n / 2);
         stage->function(args, &rest, steps, stage->data);
     }
 }
 
 /* Whether one of the `watched` floating-point flags was raised. NumPy's loops may clear them. */
-static bool run_stages(const Loop *loop, const Tile *every, const Place *place, int watched) {
+static bool run_stages(const Loop *loop, const Tile *every, const Place *place, int watched,
+                       Ahead *ahead) {
     bool raised = false;
     Tile tiles[MOST_SLOTS];
     for (const Stage *stage = loop->stages; stage < loop->stages + loop->stage_count; stage++) {
         for (int i = 0; i < stage->count; i++) tiles[i] = every[stage->slots[i]];
         npy_intp n = stage->per_row ? 1 : place->n;
-        if (stage->kind == GENERATED) stage->generated(tiles, place->rows, n);
-        else if (stage->kind == CALLED) call_on_tiles(stage, tiles, place->rows, n);
-        else reduce_rows(stage, tiles, place->rows, n, loop->slots[stage->slots[1]].itemsize);
+        if (stage->kind == GENERATED) run_generated(stage, tiles, place->rows, n, loop->stage_count == 1 ? ahead : NULL);
+        else if (stage->kind == CALLED) call_on_tiles(stage, tiles, place->rows, n, ahead);
+        else reduce_rows(stage, tiles, place->rows, n, loop->slots[stage->slots[1]].itemsize, ahead);
         raised = raised || (watched && fetestexcept(watched));
     }
     return raised;
@@ -233,13 +281,17 @@ static int run_tiles(const Loop *loop, char **data, const bool *delayed, npy_int
                 tiles[s] = each[s] ? dense_tile(loop->slots + s,
                                                 room[s] + delayed[s] * turn * each[s], &place)
                                    : tile_at(loop, loop->slots + s, data[s], &place);
-            if (run_stages(loop, tiles, &place, watched) && !failed) {
+            Place next = place;
+            Ahead ahead = {0};
+            advance(loop, &next);
+            look_ahead(loop, data, &next, &ahead);
+            if (run_stages(loop, tiles, &place, watched, &ahead) && !failed) {
                 if (thread) PyEval_RestoreThread(thread);
                 failed = !explain_tile(loop, tiles, &place, explain); /* the writes still finish */
                 if (thread) thread = PyEval_SaveThread();
                 feclearexcept(FE_ALL_EXCEPT);
             }
-            advance(loop, &place);
+            place = next;
         }
         if (t >= lag) {
             size_t turn = lag ? (size_t)((t - lag) % (lag + 1)) : 0;

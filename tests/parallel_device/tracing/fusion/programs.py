@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import warnings
 
 import numpy as np
@@ -99,9 +100,7 @@ class Program:
                     known = own
                     lines.append(line)
                     if kind not in (VIEWS, WRITES):
-                        unread = {
-                            x: None for x in unread if x not in code.replace(",", " ").split()
-                        }
+                        unread = {x: None for x in unread if x not in re.findall(r"\w+", code)}
                     unread |= {name: None} if kind is not WRITES else {}
         body = "".join(f"    {line}\n" for line in lines)
         self.text = f"def f(x0, x1, x2, x3):\n{body}    return [{', '.join(unread)}]\n"
@@ -126,6 +125,7 @@ def bits(x):
 def outcome(function, arguments, read):
     """Its results and its arguments afterwards, and its warnings."""
     with warnings.catch_warnings(record=True, action="always") as caught:
+        warnings.filterwarnings("ignore", ".* a view that is kept in other pieces")
         try:
             results = function(*arguments)
         except (ValueError, OverflowError) as error:
