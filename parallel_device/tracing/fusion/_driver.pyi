@@ -1,6 +1,9 @@
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 class Loop:
     def __init__(
@@ -11,8 +14,8 @@ class Loop:
         stages: Sequence[tuple[object, ...]],
     ) -> None: ...
     def run(
-        self, errors: int, explain: Callable[[list[np.ndarray]], None], /, *arrays: object
-    ) -> bool: ...
+        self, errors: int, explain: Callable[[list[np.ndarray]], T], /, *arrays: object
+    ) -> list[T] | None: ...
 
 def report(name: str, errors: int, /) -> None: ...
 def pool_enter() -> object: ...

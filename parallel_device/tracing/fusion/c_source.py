@@ -22,6 +22,12 @@ typedef struct { char *data; intptr_t row, step; } Tile;
 #endif
 static inline uint32_t bits4(float x) { union { float f; uint32_t u; } v = {x}; return v.u; }
 static inline uint64_t bits8(double x) { union { double f; uint64_t u; } v = {x}; return v.u; }
+static inline float real4(uint32_t x) { union { uint32_t u; float f; } v = {x}; return v.f; }
+static inline double real8(uint64_t x) { union { uint64_t u; double f; } v = {x}; return v.f; }
+/* 1.0, where the compiler can't see it: it would turn a product with a bool into a branch. */
+static volatile const uint64_t ONE4 = 0x3f800000, ONE8 = 0x3ff0000000000000;
+/* C's own comparisons raise a flag for a NaN, and in vector code so do those of math.h. */
+#define QUIETLY(a, sign, b) ((a == a) & (b == b) & ((a == a ? a : 0) sign (b == b ? b : 0)))
 """
 
 _COMPARISONS = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
@@ -62,15 +68,14 @@ _FLOATS = {
     **_FOR_ALL,
     **_ROUNDED,
     **_SIGNS,
-    # These comparisons raise no flag for a NaN.
-    **{name: f"__builtin_is{name.replace('_', '')}({{0}}, {{1}})" for name in _COMPARISONS},
+    **{name: f"QUIETLY({{0}}, {sign}, {{1}})" for name, sign in _COMPARISONS.items()},
     "absolute": "__builtin_fabs{f}({0})",
     "isnan": "{0} != {0}",
-    "isfinite": "__builtin_isless(__builtin_fabs{f}({0}), __builtin_inf{f}())",
+    "isfinite": "({0} == {0}) & (__builtin_fabs{f}({0}) != __builtin_inf{f}())",
 }
 if platform.machine() == "x86_64":  # which of two zeros wins is the processor's choice
-    _FLOATS["maximum"] = "__builtin_isgreater({0}, {1}) | ({0} != {0}) ? {0} : {1}"
-    _FLOATS["minimum"] = "__builtin_isless({0}, {1}) | ({0} != {0}) ? {0} : {1}"
+    _FLOATS["maximum"] = "QUIETLY({0}, >, {1}) | ({0} != {0}) ? {0} : {1}"
+    _FLOATS["minimum"] = "QUIETLY({0}, <, {1}) | ({0} != {0}) ? {0} : {1}"
 _BOOLS = {**_EXACT, "add": "{0} | {1}", "multiply": "{0} & {1}", "invert": "{0} ^ 1"}
 # The ufuncs whose result IEEE 754 or C fixes, by the kind of their arguments.
 TEMPLATES = {"b": _BOOLS, "i": _INTEGERS, "u": _INTEGERS, "f": _FLOATS}
@@ -100,6 +105,9 @@ def expression(node: Node, args: Sequence[str]) -> str:
         return template.format(*args, f="f" * (dtype.itemsize == 4))
     if node.kind is Kind.WHERE:
         return "{} ? {} : {}".format(*args)
+    if node.dtype.kind == "f" and node.args[0].dtype.kind == "b":
+        size = node.dtype.itemsize
+        return f"real{size}(-(uint{8 * size}_t){args[0]} & one{size})"
     return f"{args[0]} != 0" if node.dtype.kind == "b" else args[0]
 
 
@@ -146,8 +154,8 @@ def stage_source(
         body = [*outer, loop, *(f"    {line}" for line in body), "}"]
     lines = [
         *(f"const Tile t{index} = tiles[{index}];" for index in range(len(tiles))),
-        "uint32_t seen4 = 0;",
-        "uint64_t seen8 = 0;",
+        "uint32_t seen4 = 0, one4 = ONE4;",
+        "uint64_t seen8 = 0, one8 = ONE8;",
         "for (intptr_t r = 0; r < rows; r++) {",
         *(f"    {line}" for line in body),
         "}",

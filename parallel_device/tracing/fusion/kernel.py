@@ -1,9 +1,9 @@
 """A fused group as a function. It gives the bits and the warnings of its steps, or runs those."""
 
 import math
+import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -48,13 +48,14 @@ class Kernel:
         new: list[int | Callable[[], np.ndarray]],
         unfused: Callable[..., list[Part]],
     ) -> None:
-        self.plan, self._places, self._constants, self._new = plan, places, constants, new
+        self.plan, self._constants, self._new = plan, constants, new
+        self._pick = operator.itemgetter(*places)
         self._unfused = unfused
         self._nodes = [node for node in graph.nodes if not node.access]
         self._own_modes = [*{repr(node.errors): node.errors for node in self._nodes}.values()]
         self._last_state: tuple[object, int] = (self, 0)
         self._tiles = graph.size / math.prod(plan.tile)
-        self._run: Callable[..., bool] | None = None
+        self._run: Callable[..., list[Found] | None] | None = None
 
     def link(self, addresses: Mapping[str, int]) -> None:
         plan = self.plan
@@ -70,16 +71,17 @@ class Kernel:
             self._last_state = (errstate(), watched)
         if self._run is not None:
             new = [inputs[x] if isinstance(x, int) else x() for x in self._new]
-            found: list[Found] = []
-            arrays = map((*inputs, *self._constants, *new).__getitem__, self._places)
-            if self._run(watched, partial(self._explain, found), *arrays):
-                if found:
-                    self._report(found)
+            found = self._run(
+                watched, self._explain, *self._pick([*inputs, *self._constants, *new])
+            )
+            if found:
+                self._report(found)
+            if found is not None:
                 return new
-            del new, arrays
+            del new
         return self._unfused(*inputs)
 
-    def _explain(self, found: list[Found], loads: list[np.ndarray]) -> None:
+    def _explain(self, loads: list[np.ndarray]) -> Found:
         """A tile has raised a floating-point flag. NumPy computes it again, to tell where."""
         values, raised = dict(zip(self.plan.loads, loads)), dict[Node, int]()
         heard: list[int] = []
@@ -88,7 +90,7 @@ class Kernel:
                 values[node] = _evaluated(node, [values[arg] for arg in node.args])
                 if heard:
                     raised[node], heard[:] = heard[0], []
-        found.append(raised)
+        return raised
 
     def _report(self, found: list[Found]) -> None:
         if len(found) > max(self._tiles / 2, 8):  # then the steps alone are faster

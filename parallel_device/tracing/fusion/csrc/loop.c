@@ -237,9 +237,10 @@ static bool run_stages(const Loop *loop, const Tile *every, const Place *place, 
     return raised;
 }
 
-/* Calls `explain` with the loads' tiles, as arrays that are valid only during that call. */
+/* Calls `explain` with the loads' tiles, as arrays that are valid only during that call, and adds
+ * its result to `found`. */
 static bool explain_tile(const Loop *loop, const Tile *tiles, const Place *place,
-                         PyObject *explain) {
+                         PyObject *explain, PyObject *found) {
     PyObject *arrays = PyList_New(0), *result = NULL;
     for (int s = 0; arrays && loop->slots[s].role == LOAD; s++) {
         npy_intp shape[2] = {place->rows, place->n}, strides[2] = {tiles[s].row, tiles[s].step};
@@ -250,12 +251,13 @@ static bool explain_tile(const Loop *loop, const Tile *tiles, const Place *place
     }
     if (arrays) result = PyObject_CallOneArg(explain, arrays);
     Py_XDECREF(arrays);
+    bool added = result && PyList_Append(found, result) == 0;
     Py_XDECREF(result);
-    return result;
+    return added;
 }
 
 static int run_tiles(const Loop *loop, char **data, const bool *delayed, npy_intp lag, int watched,
-                     PyObject *explain) {
+                     PyObject *explain, PyObject *found) {
     char *room[MOST_SLOTS];
     size_t each[MOST_SLOTS], total = 0;
     for (int s = 0; s < loop->slot_count; s++) {
@@ -287,7 +289,7 @@ static int run_tiles(const Loop *loop, char **data, const bool *delayed, npy_int
             look_ahead(loop, data, &next, &ahead);
             if (run_stages(loop, tiles, &place, watched, &ahead) && !failed) {
                 if (thread) PyEval_RestoreThread(thread);
-                failed = !explain_tile(loop, tiles, &place, explain); /* the writes still finish */
+                failed = !explain_tile(loop, tiles, &place, explain, found); /* the writes still finish */
                 if (thread) thread = PyEval_SaveThread();
                 feclearexcept(FE_ALL_EXCEPT);
             }
@@ -335,7 +337,8 @@ static char *data_of(const Slot *slot, PyObject *object, npy_uint64 *spare) {
     return PyArray_BYTES(array);
 }
 
-/* run(errors, explain, *arrays). False if it can't, and then nothing has been written. */
+/* run(errors, explain, *arrays). It returns a list of what `explain` has; or None if it can't
+ * run, and then nothing has been written. */
 static PyObject *loop_run(Loop *loop, PyObject *const *args, Py_ssize_t count) {
     if (count != loop->array_count + 2)
         return PyErr_Format(PyExc_TypeError, "expected %d arrays", loop->array_count);
@@ -346,15 +349,16 @@ static PyObject *loop_run(Loop *loop, PyObject *const *args, Py_ssize_t count) {
     bool delayed[MOST_SLOTS] = {false};
     for (int s = 0; s < loop->array_count; s++)
         if (!(data[s] = data_of(loop->slots + s, args[s + 2], scalars + s)))
-            return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
+            return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
     npy_intp lag = plan_delays(loop, data, delayed);
-    if (lag < 0) Py_RETURN_FALSE;
+    if (lag < 0) Py_RETURN_NONE;
     int watched = (errors & NPY_FPE_DIVIDEBYZERO ? FE_DIVBYZERO : 0) |
                   (errors & NPY_FPE_OVERFLOW ? FE_OVERFLOW : 0) |
                   (errors & NPY_FPE_UNDERFLOW ? FE_UNDERFLOW : 0) |
                   (errors & NPY_FPE_INVALID ? FE_INVALID : 0);
-    if (run_tiles(loop, data, delayed, lag, watched, args[1]) < 0) return NULL;
-    Py_RETURN_TRUE;
+    PyObject *found = PyList_New(0);
+    if (found && run_tiles(loop, data, delayed, lag, watched, args[1], found) < 0) Py_CLEAR(found);
+    return found;
 }
 
 static int read_axes(PyObject *tuple, npy_intp *values) {
