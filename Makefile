@@ -10,6 +10,8 @@ PYTEST := -m pytest -p no:cacheprovider
 # $(call on_ranks,environment,count): the tests that take `ranks` or `device`, under mpiexec.
 on_ranks = $(1)/parallel-device run -n $(2) $(PYTEST) --only-mpi --no-summary
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+INCLUDES = $$($(BIN)/python -c "import numpy, sysconfig; print('-I' + numpy.get_include(), '-I' + sysconfig.get_path('include'))")
+SUFFIX = $$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'))")
 
 .PHONY: demo test test-quick lint test-one test-mpi test-fake-gpu test-gpu test-sanitize test-long bench
 
@@ -42,13 +44,16 @@ test-gpu:
 test-sanitize: .venv/ready
 	rm -rf build/sanitize && mkdir -p build/sanitize
 	cp -r collectives launch parallel_device tests pyproject.toml build/sanitize
-	$(CC) -shared -fPIC -g -O1 -std=gnu11 $(SANITIZE) collectives/csrc/*.c \
-	    $$($(BIN)/python -c "import numpy, sysconfig; print('-I' + numpy.get_include(), '-I' + sysconfig.get_path('include'))") \
-	    -o build/sanitize/collectives/_native$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'))")
+	$(CC) -shared -fPIC -g -O1 -std=gnu11 $(SANITIZE) collectives/csrc/*.c $(INCLUDES) \
+	    -o build/sanitize/collectives/_native$(SUFFIX)
+	$(CC) -shared -fPIC -g -O1 -std=gnu11 $(SANITIZE) $(FUSION)/csrc/*.c $(INCLUDES) -lm \
+	    -o build/sanitize/$(FUSION)/_driver$(SUFFIX)
 	cd build/sanitize && export PYTHONPATH=$$PWD PYTHONMALLOC=malloc \
 	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=1024 \
 	    LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) && \
 	    ../../$(BIN)/python $(PYTEST) tests/collectives/csrc && \
+	    CC="$(CC) $(SANITIZE)" ../../$(BIN)/python $(PYTEST) -m 'not (long or job)' \
+	        tests/$(FUSION)/test_bits.py tests/$(FUSION)/test_groups.py && \
 	    ../../$(call on_ranks,$(BIN),2) tests/collectives && \
 	    ../../$(call on_ranks,$(BIN),3) tests/collectives
 
@@ -60,7 +65,8 @@ test-long: .venv-long/ready .venv-openmpi/ready test-sanitize /usr/bin/mpiexec.o
 	$(LONG)/python $(PYTEST) -m long
 	$(call on_ranks,$(BIN),3) -m long tests/collectives/test_faults.py
 
-bench: .venv/ready .venv-openmpi/ready .venv-intel/ready
+bench: .venv/ready .venv-openmpi/ready .venv-intel/ready .venv-peers/ready
+	.venv-peers/bin/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/collectives_vs_mpi.py .venv .venv-openmpi .venv-intel
 	$(BIN)/python benchmarks/tensors_vs_mpi.py .venv .venv-openmpi .venv-intel
 	$(BIN)/parallel-device run -n 2 benchmarks/training_step.py
@@ -74,6 +80,7 @@ bench: .venv/ready .venv-openmpi/ready .venv-intel/ready
 .venv/ready: PACKAGES = -e ".[mpich,dev]"
 .venv-openmpi/ready: PACKAGES = -e ".[openmpi]" pytest pytest-mpi hypothesis
 .venv-intel/ready: PACKAGES = -e . impi-rt
+.venv-peers/ready: PACKAGES = -e . jax torch==2.13.0
 .venv-long/ready: PACKAGES = -e ".[mpich,dev]" cupy-cuda13x nvidia-nccl-cu13 "moto[server]" s3fs \
     xarray h5py zarr pandas pyarrow
 %/ready: $(SOURCES)

@@ -125,6 +125,23 @@ def _shared_memory() -> Iterator[Finding]:
     yield Finding("Shared memory", text, small)
 
 
+def _fusion() -> Iterator[Finding]:
+    from parallel_device.tracing.fusion import extension, library
+
+    try:
+        if extension.driver is None:
+            raise library.CompileError("the package was installed without one")
+        library.load(library.build(library.PRELUDE))
+    except (library.CompileError, OSError) as error:
+        text = f"no working C compiler ({error}), so par.function replays op by op"
+        yield Finding(
+            "Fused loops", text, "Install gcc or clang, or name one in CC; then reinstall."
+        )
+    else:
+        where = library.cache_folder()
+        yield Finding("Fused loops", f"built by {library.compiler()[0]}, and kept in {where}")
+
+
 def _cores() -> Iterator[Finding]:
     from threadpoolctl import threadpool_info
 
@@ -186,7 +203,7 @@ def _trial() -> Iterator[Finding]:
 
 
 PROBES: Sequence[Callable[[], Iterator[Finding]]] = (
-    *(_versions, _settings, _mpi, _shared_memory, _cores, _gpus, _trial),
+    *(_versions, _settings, _mpi, _shared_memory, _fusion, _cores, _gpus, _trial),
 )
 
 

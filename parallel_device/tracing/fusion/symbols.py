@@ -200,7 +200,7 @@ class Symbol(NDArrayOperatorsMixin):
         name = {"amax": "max", "amin": "min"}.get(function.__name__, function.__name__)
         return getattr(Symbol, name)(self.builder.symbol(args[0]), *args[1:], **kwargs)
 
-    def __pow__(self, exponent: Value) -> Symbol:  # type: ignore[override]
+    def __pow__(self, exponent: Value) -> Symbol:
         """For some exponents NumPy's operator calls another ufunc, by rules that vary."""
         require(type(exponent) in (int, float) or np.shape(exponent))
         if type(exponent) in (int, float) and exponent in (-1, 0, 0.5, 1, 2):
@@ -257,7 +257,8 @@ class Symbol(NDArrayOperatorsMixin):
     any, all = _reduction(np.logical_or), _reduction(np.logical_and)
 
     def _count(self, axis: Axis) -> int:
-        return math.prod(self.shape[each] for each in normalize_axis_tuple(axis, self.ndim))  # type: ignore[arg-type]
+        axes = normalize_axis_tuple(axis, self.ndim)  # type: ignore[arg-type]
+        return math.prod(self.shape[each] for each in axes)
 
     def _over(self, count: int) -> Symbol:
         """In float64, since NumPy's count is an integer of its own."""
