@@ -91,7 +91,7 @@ def compare(device: par.ParallelDevice, program: Callable[..., Any]) -> list[flo
         stepper(jitted, [jax.numpy.array(x) for x in start]),
         stepper(lambda *x: program(torch, *x), [torch.tensor(x) for x in start]),
     ]
-    base, *others = alternate(collectives.world(), calls, iterations=4, rounds=15)
+    base, *others = alternate(collectives.world(), calls, iterations=10, rounds=9)
     assert all(numpy.asarray(a).tobytes() == b.tobytes() for a, b in zip(ours, plain))
     ratios = [median_ratio(base, times) for times in others]
     cells = "".join(f"{ratio:10.2f}" for ratio in ratios)

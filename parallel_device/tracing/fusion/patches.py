@@ -68,6 +68,7 @@ class Pending:
     op: Op | None = None
     args: Args = ()
     core: Box = ()  # the largest box that needs no putting together
+    computed: dict[Box, Variable] = field(default_factory=dict)
     depth: int = 0
     made: bool = False
     is_free: bool = True  # it takes no arithmetic, and so may be computed again
@@ -132,6 +133,24 @@ def _with_rolls_in_patches(steps: Sequence[Step], constants: Constants) -> Itera
             yield new_step(step, SETITEM, (step.result, target, view.result), None, step.gives)
 
 
+def _feeders(steps: Sequence[Step]) -> set[Step]:
+    """The elementwise steps on plain arrays whose results go only into ones on patched arrays."""
+    patched, readers = set[Variable](), dict[Variable, list[Step]]()
+    for step in steps:
+        passes_on = step.op.elementwise or step.op.fusible
+        if step.op in (uninitialised, EMPTY) or (passes_on and not patched.isdisjoint(step.reads)):
+            patched.update(step.gives)
+        for value in step.reads:
+            readers.setdefault(value, []).append(step)
+    feeders = set[Step]()
+    for step in reversed(steps):
+        if step.op.elementwise and _is_plain(step.result) and step.result not in patched:
+            own = {*readers.get(step.result, ())}
+            if len(own) == 1 and (own <= feeders or not patched.isdisjoint(own.pop().reads)):
+                feeders.add(step)
+    return feeders
+
+
 class Patcher:
     """One pass over a component's steps. `rewritten` has the result."""
 
@@ -149,20 +168,32 @@ class Patcher:
         self._pending: dict[Variable, Pending] = {}
         self._last_read = {x: position for position, step in enumerate(steps) for x in step.reads}
         self._last_read |= dict.fromkeys(outputs, len(steps))
-        self._demand = Counter({x: math.prod(x.shape) for x in outputs if x.forms})  # elements read
-        for step in reversed(steps):
-            for x in (x for x in step.reads if x.forms):
-                if step.op is exchange:
-                    self._demand[x] += sum(map(volume, self._taken_by(step)))
-                elif step.op.rule_key is GETITEM.rule_key and is_array(step.result):
-                    self._demand[x] += self._demand[step.result]
-                elif x not in step.writes or step.op.pure:
-                    self._demand[x] += math.prod(x.shape)
+        self._feeders = _feeders(steps)
+        self._demand = self._elements_read(steps, outputs)
         for self._position, step in enumerate(steps):
             if not self._put_off(step):
                 self._run(step)
         self._position = len(steps) - 1
         self._make_all()
+
+    def _elements_read(
+        self, steps: Sequence[Step], outputs: Sequence[Variable]
+    ) -> Counter[Variable]:
+        """Of each array. Ops that read all of it can share what is computed, and count as one."""
+        whole, parts = set(outputs), Counter[Variable]()
+
+        def read(x: Variable) -> int:
+            return parts[x] + math.prod(x.shape) * (x in whole)
+
+        for step in reversed(steps):
+            for x in (x for x in step.reads if x.forms):
+                if step.op is exchange:
+                    parts[x] += sum(map(volume, self._taken_by(step)))
+                elif step.op.rule_key is GETITEM.rule_key and is_array(step.result):
+                    parts[x] += read(step.result)
+                elif x not in step.writes or step.op.pure:
+                    whole.add(x)
+        return Counter({x: read(x) for x in {*whole, *parts} if x.forms})
 
     # ---- Making elements ----
 
@@ -193,8 +224,10 @@ class Patcher:
         if x.parent:
             return self._part(step, x.parent, _moved(box, x.box))
         if x.op and volume(box):
-            args = tuple(self._part(step, arg, box) for arg in x.args)
-            return self._emit(step, x.op, args, dtype, box)
+            if box not in x.computed:
+                args = tuple(self._part(step, arg, box) for arg in x.args)
+                x.computed[box] = self._emit(step, x.op, args, dtype, box)
+            return x.computed[box]
         meeting = [(own, y) for own, y in x.patches if volume(intersection(box, own))]
         if len(meeting) == 1 and intersection(box, own := meeting[0][0]) == box:
             return self._part(step, meeting[0][1], _moved(box, own, -1))
@@ -268,13 +301,16 @@ class Patcher:
     def _mapped(self, step: Step, op: Op, args: Args, like: Variable) -> Pending | None:
         """The op's result, which has the form of `like`; None if it can't be put off."""
         is_exact = op.ufunc and any(op.ufunc.__name__ in own for own in TEMPLATES.values())
-        is_cast = op.bare_name == "astype" and is_known(like.dtype) and like.dtype.kind == "f"
+        is_cast = op.bare_name == "astype" and is_array(args[0]) and is_known(like.dtype)
+        is_cast = is_cast and (like.dtype.kind == "f" or args[0].dtype.kind != "f")
         if not (is_exact or is_cast or op.rule_key is np.where) or step.errors:
             return None
         for arg in args:
             if type(arg) is Variable and (arg.dynamic or not (arg.forms or arg in self._constants)):
                 return None
-            if type(arg) is not Variable and np.ndim(arg):
+            if type(arg) is not Variable and not (
+                np.isscalar(arg) or isinstance(arg, type | np.dtype)
+            ):
                 return None
             if type(arg) is Variable and arg.forms:
                 if not is_known(arg.dtype) or (arg in self._pending and arg.shape != like.shape):
@@ -291,7 +327,7 @@ class Patcher:
         if (op is uninitialised or op is EMPTY) and _is_plain(result):
             self._pending[result] = Pending(result, step, core=((0, 0),) * len(result.shape))
             return True
-        if self._pending.keys().isdisjoint(step.reads):
+        if self._pending.keys().isdisjoint(step.reads) and step not in self._feeders:
             return False
         if op is exchange:
             return self._exchange(step)
@@ -313,7 +349,7 @@ class Patcher:
         if is_small and is_contiguous(result.shape, result.strides, result.dtype.itemsize):
             args = tuple(self._part(step, arg, whole_box(result.shape)) for arg in x.args)
             self.rewritten.append(new_step(step, op, args, result))
-        elif is_small or not any(isinstance(arg, Pending) for arg in x.args):
+        elif is_small or not (step in self._feeders or Pending in map(type, x.args)):
             return False
         else:
             self._pending[result] = x

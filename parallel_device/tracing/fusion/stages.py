@@ -159,6 +159,8 @@ class Plan:
             slots = tuple(map(self._home, (*first.args, first)))
             if first.kind is not Kind.REDUCE:
                 return Stage(How.CALLED, run.per_row, first.ufunc, slots)
+            if self._step(first.args[0]) != first.dtype.itemsize:
+                raise Unfusable
             identity = first.ufunc.identity
             initial = b"" if identity is None else np.array(identity, first.dtype).tobytes()
             return Stage(How.REDUCED, False, first.ufunc, slots, initial)

@@ -16,6 +16,10 @@
 
 extern PyTypeObject LoopType;
 
+/* For dense rows of this length: our own inner loop of add.reduce, if on trial rows it gives the
+ * bits of NumPy's; else that one. */
+PyUFuncGenericFunction faster_sum(PyUFuncGenericFunction numpys, void *data, int type, npy_intp n);
+
 int pool_init(void);
 PyObject *pool_enter(PyObject *module, PyObject *unused);
 PyObject *pool_leave(PyObject *module, PyObject *previous);

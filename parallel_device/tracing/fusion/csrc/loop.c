@@ -202,6 +202,11 @@ static void run_generated(const Stage *stage, Tile *tiles, npy_intp rows, npy_in
         }
         fetch(ahead, n);
     }
+    if (n > 2 * CHUNK && n % LINE) { /* whole vectors again at the end beat single elements */
+        stage->generated(tiles, rows, n - n % LINE);
+        for (int i = 0; i < stage->count; i++) tiles[i].data += (n - LINE) * tiles[i].step;
+        n = LINE;
+    }
     stage->generated(tiles, rows, n);
 }
 
@@ -424,7 +429,11 @@ static int read_stage(const Loop *loop, Stage *stage, PyObject *given) {
     }
     if (!PyObject_TypeCheck(function, &PyUFunc_Type))
         return PyErr_SetString(PyExc_TypeError, "expected a ufunc"), -1;
-    return find_inner_loop(loop, stage, (PyUFuncObject *)function);
+    if (find_inner_loop(loop, stage, (PyUFuncObject *)function) < 0) return -1;
+    if (stage->kind == REDUCED && !strcmp(((PyUFuncObject *)function)->name, "add"))
+        stage->function =
+            faster_sum(stage->function, stage->data, loop->slots[stage->slots[0]].type, loop->n);
+    return 0;
 }
 
 static int read_loop(Loop *loop, PyObject *args) {
