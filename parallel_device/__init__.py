@@ -24,6 +24,7 @@ from parallel_device.autodiff.api import (
 )
 from parallel_device.autodiff.checking import check_gradients
 from parallel_device.autodiff.custom import custom_gradient
+from parallel_device.autodiff.remat import remat
 from parallel_device.core.errors import VaryingError
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.device import ParallelDevice
@@ -74,6 +75,7 @@ __all__ = [
     "permute",
     "recv",
     "reduce_scatter",
+    "remat",
     "save",
     "send",
     "shift",

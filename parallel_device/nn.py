@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from collectives.backend import Array, host_array, refuse_mask
+from parallel_device.autodiff.backward import Cotangents
 from parallel_device.autodiff.primitives import Value, accumulator
 from parallel_device.autodiff.rules.reductions import axes_of, product_of_others, unreduced
 from parallel_device.autodiff.rules.table import CONSTANT, Pullbacks, rule
-from parallel_device.autodiff.tape import Cotangents
 from parallel_device.core.arguments import arrays_in
 from parallel_device.core.context import CURRENT
 from parallel_device.core.dispatch import apply

@@ -13,10 +13,11 @@ import numpy as np
 
 from collectives import MismatchError
 from collectives.backend import Array, Device, name_ranks, on_gpu, user_line
+from parallel_device.autodiff.backward import Cotangents, backward
 from parallel_device.autodiff.primitives import accumulator, full, shapes_of
-from parallel_device.autodiff.rules.table import CONSTANT, Pullback, rule
+from parallel_device.autodiff.rules.table import CONSTANT, Pullback, conj, rule
 from parallel_device.autodiff.shares import Followed, as_shares, is_one_value, summed_shares
-from parallel_device.autodiff.tape import Cotangents, Node, backward
+from parallel_device.autodiff.tape import Node
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import setting
 from parallel_device.core.dispatch import apply
@@ -47,12 +48,13 @@ def sample(values: list[Part], dtype: np.dtype, rank: int, size: int, local: Dev
         with local.scope():
             table = local.xp.zeros((size, len(values), PICKS), dtype)
             for column, x in enumerate(values):
-                flat = local.put(x).ravel()
+                flat = local.put(x).real.ravel()
                 picks = flat[:: max(flat.size // PICKS, 1)][:PICKS]
                 table[rank, column, : picks.size] = picks
             return table.reshape(size, -1)
     row: list[float] = []
     for x in values:
+        x = x.real
         if (last := getattr(x, "size", 1) - 1) > 0:
             item = x.item
             row += (item(0), item(last // 3), item(last - last // 3), item(last))
@@ -138,14 +140,16 @@ def _seed(y: Followed, g: ParallelTensor | None) -> ParallelTensor:
     local = local_of(y)
     weight = 1 / y._device.size if local.replicated else 1
     seed = (
-        full(y._device, shapes_of(local), weight, accumulator(y.dtype)) if g is None else g * weight
+        full(y._device, shapes_of(local), weight, accumulator(y.dtype))
+        if g is None
+        else conj(g) * weight
     )
     return as_shares(seed, y) if type(y) is DistributedArray else seed
 
 
 def _finished(g: ParallelTensor, x: Followed) -> Followed:
     total = summed_shares(g, x) if type(x) is DistributedArray else g
-    return total if total.dtype == x.dtype else total.astype(x.dtype)
+    return conj(total) if total.dtype == x.dtype else total.astype(x.dtype)
 
 
 def gradients(

@@ -4,20 +4,23 @@ import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from collectives.backend import host_array
 from parallel_device.autodiff.across import gradients
 from parallel_device.autodiff.forward import Forward
 from parallel_device.autodiff.primitives import accumulator, shapes_of, zeros_like
+from parallel_device.autodiff.recompute import Region
 from parallel_device.autodiff.rules.table import GradientError
 from parallel_device.autodiff.shares import Followed, followed_part, is_one_value, pieces_like
 from parallel_device.autodiff.tape import Node, Recorder
-from parallel_device.autodiff.tracker import is_real
+from parallel_device.autodiff.tracker import has_slope
 from parallel_device.core import pytree
-from parallel_device.core.arguments import arrays_in
 from parallel_device.core.context import LAYERS, LOCAL_VIEW, setting
 from parallel_device.core.dispatch import apply
 from parallel_device.core.errors import VaryingError
 from parallel_device.core.primitives import alias, marked, stopped
+from parallel_device.core.records import leaves_in
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import WEAK, Args, Function, Kwargs, PyTree
 from parallel_device.distributed.array import DistributedArray, is_linked, memory_of, new_array
@@ -25,13 +28,21 @@ from parallel_device.distributed.redistribute import local_of
 from parallel_device.spmd.default_device import DefaultDevice
 
 
-def _require_real(x: Followed, what: str) -> Followed:
-    if not is_real(x.dtype):
+def _require_slope(x: Followed, what: str) -> Followed:
+    if not has_slope(x.dtype):
         raise GradientError(
-            f"{what} must be real floating-point, but has dtype {x.dtype}. Convert it with "
+            f"{what} must be floating-point, but has dtype {x.dtype}. Convert it with "
             ".astype(float), or write 2.0 for 2."
         )
     return x
+
+
+def _require_real(x: Followed, what: str) -> None:
+    if _require_slope(x, what).dtype.kind == "c":
+        raise GradientError(
+            f"{what} must be real, but has dtype {x.dtype}. Take .real or abs() of it, or use "
+            "par.vjp."
+        )
 
 
 def _require_tensors(nest: PyTree, what: str) -> tuple[list[Followed], pytree.Structure]:
@@ -68,9 +79,12 @@ class Tape:
     def watch(self, x: PyTree) -> None:
         """Follow these tensors from now on."""
         for tensor in map(followed_part, _require_tensors(x, "watch")[0]):
-            _require_real(tensor, "A watched tensor")
+            _require_slope(tensor, "A watched tensor")
             node = self._recorder.node_of(tensor) or self._recorder.source(tensor)
             self._recorder.scope.include(tensor)
+            for layer in LAYERS.get():
+                if isinstance(layer, Region):  # this tape wouldn't know it if it were recomputed
+                    layer.escape(tensor, "watch")
             self._watched.setdefault(id(tensor), (tensor, node))
 
     def _node(self, tensor: ParallelTensor) -> Node | None:
@@ -96,7 +110,7 @@ class Tape:
         leaves, structure = _require_tensors(sources, "gradient")
         for y, _, _ in targets:
             _require_real(y, "The target")
-        nodes = [(_require_real(x, "A source"), self._node(local_of(x))) for x in leaves]
+        nodes = [(_require_slope(x, "A source"), self._node(local_of(x))) for x in leaves]
         return structure.build(gradients(targets, nodes, last=False))
 
 
@@ -115,12 +129,12 @@ def _source(default: DefaultDevice, value: object) -> Followed:
     """A tensor of its own, so that the same one closed over or passed twice is told apart."""
     if type(value) is DistributedArray and LOCAL_VIEW.get() is None:
         local = apply(
-            alias, (followed_part(_require_real(value, "An argument to differentiate by")),)
+            alias, (followed_part(_require_slope(value, "An argument to differentiate by")),)
         )
         return new_array(local, value._layout, value._access, memory_of(value))
     if type(value) is not ParallelTensor or default.plain:
-        return _require_real(default.tensor(value), "An argument to differentiate by")
-    _require_real(value, "An argument to differentiate by")
+        return _require_slope(default.tensor(value), "An argument to differentiate by")
+    _require_slope(value, "An argument to differentiate by")
     weak = type(value._parts[0]) in WEAK
     return apply(marked, (value, not value.replicated)) if weak else apply(alias, (value,))
 
@@ -142,7 +156,8 @@ class _Recording:
         has_aux: bool,
     ) -> None:
         leaves, self.inputs = pytree.flatten(tuple(args[i] for i in chosen))
-        self.default = default = DefaultDevice(leaves + arrays_in((args, kwargs), []))
+        placed = ParallelTensor in map(type, leaves)
+        self.default = default = DefaultDevice(leaves if placed else leaves_in((args, kwargs)))
         recorder, own = Recorder(), list(args)
         with default.entered():
             tensors = [_source(default, leaf) for leaf in leaves]
@@ -160,7 +175,7 @@ class _Recording:
 
     def pull(self, cotangents: Sequence[ParallelTensor | None], last: bool) -> PyTree:
         targets = [
-            (y, node, g) for (y, node), g in zip(self.targets, cotangents) if is_real(y.dtype)
+            (y, node, g) for (y, node), g in zip(self.targets, cotangents) if has_slope(y.dtype)
         ]
         varying = not all(is_one_value(y) for y, _, _ in targets)
         with self.default.entered():
@@ -218,6 +233,8 @@ def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -
 
 def _direction(default: DefaultDevice, value: Any, like: Followed, what: str) -> ParallelTensor:
     """A tangent or cotangent for `like`, or for its pieces."""
+    if like.dtype.kind != "c" and np.iscomplexobj(value):
+        raise GradientError(f"A {what} is complex, but its value is real. Take .real of it.")
     if type(like) is DistributedArray:
         value = value if pytree.is_array(value) else host_array(value)
         if value.shape != like.shape:
@@ -246,7 +263,7 @@ def vjp(f: Function, *primals: PyTree) -> tuple[PyTree, Function]:
                 )
             with default.entered():
                 cotangents.append(
-                    _direction(default, value, y, "cotangent") if is_real(y.dtype) else None
+                    _direction(default, value, y, "cotangent") if has_slope(y.dtype) else None
                 )
         return call.pull(cotangents, last=False)
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from parallel_device.autodiff.api import as_followed, grad, jvp
 from parallel_device.autodiff.primitives import Value, shapes_of
-from parallel_device.autodiff.rules.table import GradientError
+from parallel_device.autodiff.rules.table import GradientError, conj
 from parallel_device.autodiff.shares import Followed
-from parallel_device.autodiff.tracker import is_real
+from parallel_device.autodiff.tracker import has_slope
 from parallel_device.core import pytree
 from parallel_device.core.dispatch import apply
 from parallel_device.core.op import primitive
@@ -25,27 +25,29 @@ TOLERANCE = 1e-4
 
 
 @primitive(no_alias=True, on_host=True)
-def _noise(shape: tuple[int, ...], seed: int, rank: int) -> np.ndarray:
-    return np.random.default_rng([seed, rank]).standard_normal(shape)
+def _noise(shape: tuple[int, ...], is_complex: bool, seed: int, rank: int) -> np.ndarray:
+    draw = np.random.default_rng([seed, rank]).standard_normal
+    return np.asarray(draw(shape) + 1j * draw(shape)) if is_complex else draw(shape)
 
 
 def _like(x: Followed, seed: int) -> Any:
+    is_complex = x.dtype.kind == "c"
     if type(x) is DistributedArray:
-        return laid_out(x._device, _noise.function(x.shape, seed, 0), x._layout)
+        return laid_out(x._device, _noise.function(x.shape, is_complex, seed, 0), x._layout)
     ranks = 0 if x.replicated else x._device.ranks()
-    return apply(_noise, (shapes_of(x), seed, ranks), device=x._device)
+    return apply(_noise, (shapes_of(x), is_complex, seed, ranks), device=x._device)
 
 
 def _inner(a: Any, b: Value) -> ParallelTensor:
     """The inner product over all devices, in which a replicated value counts once."""
-    product = (a * b).sum()
+    product = (conj(a) * b).sum().real
     return product if product.replicated else all_reduce(product)
 
 
 def _check(f: Function, xs: list[Any], order: int, default: DefaultDevice, depth: int) -> None:
     def scalar(*inputs: ParallelTensor) -> PyTree:
         leaves = (as_followed(default, y) for y in pytree.flatten(f(*inputs))[0])
-        ys = [y for y in leaves if is_real(y.dtype)]
+        ys = [y for y in leaves if has_slope(y.dtype)]
         return sum(_inner(y, _like(y, 1000 * depth + i)) for i, y in enumerate(ys))
 
     everything = tuple(range(len(xs)))
@@ -81,7 +83,7 @@ def _check(f: Function, xs: list[Any], order: int, default: DefaultDevice, depth
 
 def check_gradients(f: Function, args: Sequence[PyTree], order: int = 1) -> None:
     """Raise AssertionError if a derivative of `f` at `args`, up to `order`, disagrees with finite
-    differences. They are taken in float64; arguments that aren't floating-point stay fixed."""
+    differences. They are in double precision; arguments that aren't floating-point stay fixed."""
     if not isinstance(args, tuple | list) or not isinstance(order, int) or order < 1:
         raise TypeError("Pass the arguments as a tuple, and an order of 1 or more.")
     leaves, structure = pytree.flatten(tuple(args))
@@ -89,7 +91,7 @@ def check_gradients(f: Function, args: Sequence[PyTree], order: int = 1) -> None
     chosen = [
         i
         for i, x in enumerate(leaves)
-        if is_real((x if pytree.is_array(x) else np.asarray(x)).dtype)
+        if has_slope((x if pytree.is_array(x) else np.asarray(x)).dtype)
     ]
     if not chosen:
         raise TypeError("check_gradients needs a floating-point argument to differentiate by.")
@@ -99,5 +101,6 @@ def check_gradients(f: Function, args: Sequence[PyTree], order: int = 1) -> None
         return f(*structure.build([changed.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
     with default.entered():
-        xs = [as_followed(default, leaves[i]).astype(np.float64) for i in chosen]
+        xs = [as_followed(default, leaves[i]) for i in chosen]
+        xs = [x.astype(complex if x.dtype.kind == "c" else float) for x in xs]
         _check(flat, xs, order, default, 1)

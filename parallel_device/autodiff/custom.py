@@ -7,9 +7,10 @@ from typing import Any
 
 from parallel_device.autodiff.across import REPLICATED_TARGET
 from parallel_device.autodiff.api import stop_gradient
+from parallel_device.autodiff.backward import Cotangents
 from parallel_device.autodiff.primitives import accumulator, full, shapes_of, spread
 from parallel_device.autodiff.rules.collective import sum_over_devices
-from parallel_device.autodiff.rules.table import GradientError, Pullbacks, rule
+from parallel_device.autodiff.rules.table import GradientError, Pullbacks, conj, rule
 from parallel_device.autodiff.shares import (
     Followed,
     as_shares,
@@ -18,7 +19,6 @@ from parallel_device.autodiff.shares import (
     pieces_like,
     summed_shares,
 )
-from parallel_device.autodiff.tape import Cotangents
 from parallel_device.autodiff.tracker import Tracker
 from parallel_device.core import pytree
 from parallel_device.core.arguments import arrays_in, tensors_in
@@ -119,10 +119,10 @@ def _custom_back(g: Cotangents, call: Custom) -> Cotangents:
             if summed
             else [apply(marked, (c, True)) for c in cotangents]
         )
-        given = [c.astype(y.dtype, copy=False) for c, y in zip(given, call.ys)]
+        given = [conj(c).astype(y.dtype, copy=False) for c, y in zip(given, call.ys)]
         for i, (x, dx) in enumerate(zip(call.leaves, _call_backward(call, backward, given))):
             if dx is not None and type(x) in (ParallelTensor, DistributedArray):
-                share = _share(dx, x, summed)
+                share = conj(_share(dx, x, summed))
                 totals[i] = share if totals[i] is None else totals[i] + share
     return totals
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from parallel_device.autodiff.backward import backward, fit
 from parallel_device.autodiff.primitives import accumulator, full, shapes_of, spread, zeros_like
 from parallel_device.autodiff.rules.movement import CASTS
 from parallel_device.autodiff.rules.table import GradientError, Rule
-from parallel_device.autodiff.tape import Recorder, backward, fit
+from parallel_device.autodiff.tape import Recorder, form_of
 from parallel_device.autodiff.tracker import Edge, Tracker
 from parallel_device.core.arguments import tensors_in
 from parallel_device.core.context import LAYERS, Stack, setting
@@ -44,8 +45,7 @@ class Forward(Tracker):
             else:
                 tangents = _transposed(edges, outputs, type(out) is not ParallelTensor)
             return [
-                t if t is None else fit(t, (shapes_of(output), accumulator(output.dtype)))
-                for t, output in zip(tangents, outputs)
+                t if t is None else fit(t, form_of(output)) for t, output in zip(tangents, outputs)
             ]
 
 

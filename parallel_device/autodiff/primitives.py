@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from collectives.backend import Array, Device, Shape, dtypes
+from collectives.backend import Array, Device, Shape, along, dtypes
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import LAYERS
 from parallel_device.core.dispatch import apply
@@ -114,6 +114,20 @@ def spread(g: Part, shape: Shape) -> Part:
     if isinstance(g, np.generic):  # np.broadcast_to takes ten times as long
         return np.ndarray(shape, g.dtype, np.array(g), 0, (0,) * len(shape))
     return module_of(g).broadcast_to(g, np.broadcast_shapes(g.shape, shape))
+
+
+@primitive(no_alias=True)
+def resized(x: Array, axis: int, length: int) -> Array:
+    """`x` cut to this length, or with zeros after it."""
+    axis %= x.ndim
+    result = module_of(x).zeros((*x.shape[:axis], length, *x.shape[axis + 1 :]), x.dtype)
+    common = along(axis, 0, min(length, x.shape[axis]))
+    result[common] = x[common]
+    return result
+
+
+def length_of(x: Value, axis: int) -> Any:
+    return per_device(x, operator.getitem, shapes_of(x), axis)
 
 
 def is_basic(index: object) -> bool:

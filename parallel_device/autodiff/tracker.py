@@ -6,6 +6,8 @@ storage is then out of date: if it is a view taken under this layer it is taken 
 using it raises.
 """
 
+import importlib
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,13 +15,15 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device.autodiff import rules  # noqa: F401  (fills the table)
 from parallel_device.autodiff.primitives import Value
+from parallel_device.autodiff.rules import sparse
 from parallel_device.autodiff.rules.origins import WRITE_RULES
 from parallel_device.autodiff.rules.table import (
     COMPOSITES,
     CONSTANT,
+    KEYWORD_COMPOSITES,
     RULES,
+    SEQUENCES,
     TAKE_SEQUENCES,
     GradientError,
     Pullback,
@@ -27,13 +31,14 @@ from parallel_device.autodiff.rules.table import (
     misuse,
     unsupported,
 )
-from parallel_device.core.arguments import find, substitute, tensors_in
+from parallel_device.core.arguments import find, tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import LAYERS, Layer, Scope, Stack, setting
 from parallel_device.core.dispatch import apply, descend
 from parallel_device.core.numpy_ops import GETITEM, SETITEM
 from parallel_device.core.op import Op
 from parallel_device.core.primitives import stopped
+from parallel_device.core.sparse import is_sparse
 from parallel_device.core.state import Storage
 from parallel_device.core.tensor import ParallelTensor, storage_of
 from parallel_device.core.types import Args, Kwargs, PyTree
@@ -51,14 +56,25 @@ def is_real(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
 
 
+def has_slope(dtype: np.dtype) -> bool:
+    return dtype.kind in "fc" or is_real(dtype)
+
+
+def no_rule_for_argument(op: Op, position: int) -> GradientError:
+    return unsupported(f"argument {position} of {op.bare_name}, given in this way")
+
+
+def _rule_of(op: Op) -> Rule | None:
+    if op.rule_key not in RULES and "scipy.special" in sys.modules:  # the op may be one of those
+        importlib.import_module("parallel_device.autodiff.rules.special")
+    return RULES.get(op.rule_key)
+
+
 def _called(op: Op, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     try:
         return function(*args, **kwargs)
     except TypeError as error:
         raise misuse(op.bare_name, error) from None
-
-
-_SEQUENCES = frozenset((list, tuple))
 
 
 def _with_lists_stacked(
@@ -70,9 +86,9 @@ def _with_lists_stacked(
         return None
 
     def is_data(value: object) -> bool:
-        return type(value) in _SEQUENCES and not nodes.keys().isdisjoint(map(id, find(value, [])))
+        return type(value) in SEQUENCES and not nodes.keys().isdisjoint(map(id, find(value, [])))
 
-    kept = 1 if op.rule_key in TAKE_SEQUENCES else 0
+    kept = TAKE_SEQUENCES.get(op.rule_key, 0)
     options = {name: value for name, value in kwargs.items() if name != "out"}
     if not any(map(is_data, (*args[kept:], *options.values()))):
         return None
@@ -156,13 +172,17 @@ class Tracker(Layer):
                 nodes[id(item)] = entry[1]
         if nodes and kwargs:
             args, kwargs = op.by_position(args, kwargs)
-        if nodes and (kwargs or not _SEQUENCES.isdisjoint(map(type, args))):
+        if nodes and (kwargs or not SEQUENCES.isdisjoint(map(type, args))):
             with setting(LAYERS, (*below, self)):
                 if stacked := _with_lists_stacked(op, args, kwargs, nodes):
                     return apply(op, *stacked, device)
+        if nodes and op.ufunc and any(map(is_sparse, args)):
+            with setting(LAYERS, (*below, self)):
+                return sparse.operator_as_product(op, args, kwargs)
         if (kwargs or len(args) > op.max_readonly_args) and (targets := op.written(args, kwargs)):
             return self._write(below, device, op, args, kwargs, nodes, targets)
-        if nodes and (composite := COMPOSITES.get(op.rule_key)):
+        composite = COMPOSITES.get(op.rule_key) or (kwargs and KEYWORD_COMPOSITES.get(op.rule_key))
+        if nodes and composite:
             with setting(LAYERS, (*below, self)):
                 result = _called(op, composite, args, kwargs)
             if result is not NotImplemented:
@@ -179,7 +199,7 @@ class Tracker(Layer):
                 reference = weakref.ref(result, partial(self._views.pop, id(result)))
                 self._views[id(result)] = (reference, op, args, kwargs)
         if nodes and op is not stopped:
-            self._derive(below, op, RULES.get(op.rule_key), args, kwargs, nodes, result)
+            self._derive(below, op, _rule_of(op), args, kwargs, nodes, result)
         return result
 
     def _derive(
@@ -192,27 +212,22 @@ class Tracker(Layer):
         nodes: Nodes,
         out: PyTree,
     ) -> None:
-        outputs, real = [out] if type(out) is ParallelTensor else tensors_in(out), []
+        outputs, sloped = [out] if type(out) is ParallelTensor else tensors_in(out), []
         for output in outputs:
-            real.append(is_real(dtype := output.dtype))
-            if dtype.kind == "c":
-                raise GradientError(
-                    f"{op.bare_name} gave a complex value, and gradients are for real ones only. "
-                    "Work with the real and imaginary parts, or apply par.stop_gradient first."
-                )
-            if not real[-1] and (dtype.kind not in "biu" or op.reinterprets):
+            sloped.append(has_slope(dtype := output.dtype))
+            if not sloped[-1] and (dtype.kind not in "biu" or op.reinterprets):
                 raise GradientError(
                     f"{op.bare_name} would carry a followed value into dtype {dtype}, where a "
                     "gradient can't follow it. Keep it floating-point, or apply par.stop_gradient."
                 )
-        if True not in real and (outputs or op.metadata or isinstance(out, NO_SLOPE)):
+        if True not in sloped and (outputs or op.metadata or isinstance(out, NO_SLOPE)):
             return  # integers and bools have no slope
         if rule is None or not outputs:
             raise unsupported(op.bare_name)
         edges = self._edges(op, rule, args, kwargs, nodes, out)
         results = self.link(below, op, rule, (args, kwargs), edges, out) if edges else ()
-        for output, has_slope, node in zip(outputs, real, results):
-            if has_slope:
+        for output, is_followed, node in zip(outputs, sloped, results):
+            if is_followed:
                 self.follow(output, node)
 
     def _edges(
@@ -231,7 +246,7 @@ class Tracker(Layer):
                 continue
             pullback = pullbacks[position] if position < len(pullbacks) else None
             if pullback is None or (type(node) is list and not rule.takes_lists):
-                raise unsupported(f"argument {position} of {op.bare_name}, given in this way")
+                raise no_rule_for_argument(op, position)
             if pullback is not CONSTANT:
                 edges.append((pullback, node))
         if kwargs and any(id(tensor) in nodes for tensor in tensors_in(kwargs)):
@@ -296,11 +311,6 @@ def _as_value(op: Op, args: Args, kwargs: Kwargs, targets: list[ParallelTensor])
     target, options = targets[0], {k: v for k, v in kwargs.items() if k != "out"}
     if len(targets) > 1 or (op.pure is None and op.out_position is None and "out" not in kwargs):
         raise unsupported(f"{op.bare_name}, which writes its argument")
-    if op.ufunc not in (np.add, np.subtract):  # a rule may save what the write then overwrites
-        storage = storage_of(target)
-        args = substitute(
-            args, lambda x: x.copy() if getattr(x, "_storage", None) is storage else x
-        )
     if op.pure is not None:
         return apply(op.pure, args, options)
     where = options.pop("where", True) if op.ufunc else True

@@ -42,6 +42,9 @@ class Layer:
         layer does, with ops that may have no gradient rule."""
         return False
 
+    def tape_is_steered(self) -> None:
+        """The code tells any tape how to go back over its ops, which those alone don't say."""
+
     def escape(self, tensor: ParallelTensor, how: str) -> None:
         """The tensor's value is about to go where no layer can follow it. May raise."""
 

@@ -157,14 +157,12 @@ def evaluate_general(device: BaseParallelDevice | None, op: Op, args: Args, kwar
 
 
 def note_write(target: ParallelTensor, varying: bool) -> None:
-    """Before the write, which may fail halfway."""
     if target._is_scalar:
         raise TypeError("This tensor is a scalar, and can't be written. Use np.array(t) for one.")
     storage = storage_of(target)
     if storage.read_only:
         raise ValueError("assignment destination is read-only")
-    storage.version += 1
-    storage.varying |= varying
+    storage.note_write(varying)
 
 
 def parts_at(value: PyTree, index: int, hosts: list[Array]) -> PyTree:

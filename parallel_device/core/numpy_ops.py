@@ -240,6 +240,7 @@ def _getitem(part: Part, index: object) -> Part:
 
 
 _declare(".sort", pure=function_op(np.sort))
+_declare(".partition", pure=function_op(np.partition))
 
 GETITEM = _describe("getitem", _getitem, rule_key=operator.getitem, method=True, source="{0}[{1}]")
 SETITEM = _describe("setitem", operator.setitem, method=True)

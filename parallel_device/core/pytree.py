@@ -1,4 +1,4 @@
-"""Pytrees, which the manual calls nests: tuples, lists, dicts and named tuples of arrays."""
+"""Pytrees, which the manual calls nests: tuples, lists, dicts and dataclasses of arrays."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -8,6 +8,7 @@ import numpy as np
 import optree
 
 from collectives.backend import on_gpu
+from parallel_device.core import records
 from parallel_device.core.distributed_base import Distributed, per_device
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import WEAK, PyTree
@@ -62,10 +63,24 @@ def _listing(spec: optree.PyTreeSpec) -> tuple[tuple[int, ...] | None, tuple[str
     return None if order == sorted(order) else tuple(order), tuple(paths[index] for index in order)
 
 
-def flatten(nest: PyTree) -> tuple[list[Any], Structure]:
+def _is_leaf(value: object) -> bool:
+    if (kind := type(value)) is not ParallelTensor and kind is not tuple:
+        return not records.is_record(kind) and is_array_list(value)
+    return False
+
+
+def flatten(
+    nest: PyTree, opens: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], Structure]:
+    """A dataclass is a leaf if `opens` says no."""
     if type(nest) is ParallelTensor or type(nest) is np.ndarray:
         return [nest], BARE
-    leaves, spec = optree.tree_flatten(nest, is_leaf=is_array_list)
+
+    def stays_closed(value: object) -> bool:
+        return not opens(value) if opens and records.is_record(type(value)) else _is_leaf(value)
+
+    is_leaf = stays_closed if opens else _is_leaf
+    leaves, spec = optree.tree_flatten(nest, is_leaf, namespace=records.NAMESPACE)
     if spec.is_leaf():
         return leaves, BARE
     order, paths = _listing(spec)
@@ -76,6 +91,10 @@ def flatten_per_device(nest: PyTree, call: str) -> tuple[list[Any], Structure]:
     """For a call that acts on each device's own value, which a distributed array doesn't have."""
     leaves, structure = flatten(nest)
     return [x if type(x) is ParallelTensor else per_device(x, call) for x in leaves], structure
+
+
+def holds_tensors(nest: PyTree) -> bool:
+    return any(issubclass(type(x), ParallelTensor | Distributed) for x in records.leaves_in(nest))
 
 
 def map_nest(function: Callable[[Any], object], nest: PyTree) -> PyTree:

@@ -1,6 +1,8 @@
 """A nest's structure as JSON, for a reader that doesn't have the nest: a peer, or a later run."""
 
+import dataclasses
 import keyword
+import sys
 from collections import namedtuple
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -8,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from parallel_device.core import records
 from parallel_device.core.pytree import is_array_list
 from parallel_device.core.types import Json, PyTree
 
@@ -26,6 +29,11 @@ def encode(nest: PyTree, leaf: Callable[[Any, str], object], arrays: bool, path:
             encode(item, leaf, arrays, f"{path}[{key!r}]") for key, item in zip(keys, nest.values())
         ]
         return {"type": "dict", "keys": keys, "items": items}
+    if records.is_record(type(nest)):
+        children, (names, extras), _ = records.taken_apart(nest)
+        items = [encode(x, leaf, arrays, f"{path}[{name!r}]") for name, x in zip(names, children)]
+        kind = {} if extras else {"class": _name_of(type(nest))}  # else they would be missing
+        return {"type": "namedtuple", "keys": list(names), "items": items, **kind}
     if isinstance(nest, tuple | list) and not (arrays and is_array_list(nest)):
         items = [encode(item, leaf, arrays, f"{path}[{index}]") for index, item in enumerate(nest)]
         if fields := getattr(nest, "_fields", None):
@@ -41,6 +49,24 @@ def _record(fields: tuple[str, ...]) -> Callable[..., tuple[object, ...]]:
     return namedtuple("Record", fields, rename=True)
 
 
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _dataclass_named(name: str, fields: list[str]) -> type | None:
+    """If this program has it, with these fields. Nothing is imported, and none of its code runs."""
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for word in path.split("."):
+        found = getattr(found, "__dict__", {}).get(word)
+    local = [kind for kind in records.known_records() if _name_of(kind) == name]
+    for kind in (found, *reversed(local)):
+        if isinstance(kind, type) and records.is_record(kind):
+            if [field.name for field in dataclasses.fields(kind)] == fields:
+                return kind
+    return None
+
+
 def decode(node: Json, leaf: Callable[[Any], object]) -> PyTree:
     """The nest that `encode` described. If malformed: ValueError, KeyError or TypeError."""
     if node["type"] == "leaf":
@@ -54,11 +80,11 @@ def decode(node: Json, leaf: Callable[[Any], object]) -> PyTree:
             raise TypeError("keys must be strings or integers")
         if len(set(keys)) != len(items) or len(keys) != len(items):
             raise ValueError("keys and items don't pair up")
-        return (
-            dict(zip(keys, items))
-            if node["type"] == "dict"
-            else _record(tuple(map(str, keys)))(*items)
-        )
+        if node["type"] == "dict":
+            return dict(zip(keys, items))
+        if kind := _dataclass_named(str(node.get("class", "")), keys):
+            return records.made(kind, zip(keys, items))
+        return _record(tuple(map(str, keys)))(*items)
     return {"list": list, "tuple": tuple}[node["type"]](items)
 
 

@@ -1,13 +1,16 @@
 """What goes along with tensors: their storage's bookkeeping, and per-device Python values."""
 
 import weakref
-from typing import Any, Generic, TypeVar
-
-import numpy as np
-
-from collectives.backend import Array, to_host
+from typing import Any, Generic, Protocol, TypeVar
 
 T = TypeVar("T")
+
+
+class Saver(Protocol):
+    """Holds tensors whose present values it will need later, as a step of a tape does."""
+
+    def preserve(self, storage: "Storage", copies: dict[int, Any]) -> None:
+        """Exchange those on this storage for copies, which savers share by the original's id."""
 
 
 class Storage:
@@ -19,7 +22,7 @@ class Storage:
         "memory",
         "read_only",
         "replica",
-        "saved_by",
+        "savers",
         "varying",
         "version",
     )
@@ -29,29 +32,25 @@ class Storage:
         self.replica = replica  # it was made for a replicated tensor
         self.version = 0  # counts writes
         self.lent = False  # the user's code has a writable array on it, whose writes go uncounted
-        self.saved_by: tuple[weakref.ref[Snapshots], ...] = ()  # tapes that need it unchanged
+        self.savers: dict[weakref.ref[Saver], None] = {}  # in order; each leaves when it dies
         self.frozen = False  # a 0-d GPU array that stands for a NumPy scalar
         self.read_only = False  # CuPy's arrays have no such flag of their own
         self.memory: weakref.ref[Any] | None = None  # what the distributed arrays on it share
 
+    def preserve_saved(self) -> None:
+        """Call before its values change: copy on write."""
+        references, self.savers = list(self.savers), {}
+        copies: dict[int, Any] = {}
+        for reference in references:
+            if (saver := reference()) is not None:
+                saver.preserve(self, copies)
 
-class Snapshots:
-    """Copies of lent arrays that one tape has saved, by which it can find uncounted writes."""
-
-    def __init__(self) -> None:
-        self.reference = (weakref.ref(self),)
-        self._copies: dict[int, tuple[Storage, Array, bytes]] = {}
-
-    def take(self, storage: Storage, parts: list[Array]) -> None:
-        for part in parts:
-            if id(part) not in self._copies:
-                self._copies[id(part)] = (storage, part, np.asarray(to_host(part)).tobytes())
-
-    def count_writes(self) -> None:
-        for key, (storage, part, before) in self._copies.items():
-            if (now := np.asarray(to_host(part)).tobytes()) != before:
-                storage.version += 1
-                self._copies[key] = (storage, part, now)
+    def note_write(self, varying: bool) -> None:
+        """Before the write, which may fail halfway."""
+        if self.savers:
+            self.preserve_saved()
+        self.version += 1
+        self.varying |= varying
 
 
 class PerDevice(Generic[T]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from sys import getrefcount
 from types import ModuleType
@@ -13,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_device.core import display, numpy_ops
+from parallel_device.core import display, numpy_ops, sparse
 from parallel_device.core.array_views import Flags, Flat
-from parallel_device.core.context import LAYERS, Scope
+from parallel_device.core.context import LAYERS, LOCAL_VIEW, Scope, setting
 from parallel_device.core.errors import VaryingError
 from parallel_device.core.host_transfer import escape, to_host_value
 from parallel_device.core.numpy_ops import GETITEM, SETITEM, function_op
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 ITERATORS = frozenset(("nditer", "nested_iters"))
 _SEQUENCES = frozenset((list, tuple, str, bytes))
+_lending = threading.RLock()
 
 
 def _like_ndarrays(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -180,6 +182,7 @@ class ParallelTensor(WeaklyReferable):
     @shape.setter
     def shape(self, shape: tuple[int, ...]) -> None:
         escape(self, "Assigning to .shape")
+        storage_of(self).preserve_saved()
         self._parts = np.reshape(self, shape, copy=False)._parts  # type: ignore[attr-defined]
 
     @property
@@ -358,6 +361,8 @@ class ParallelTensor(WeaklyReferable):
     is_integer, as_integer_ratio = _of_number("is_integer"), _of_number("as_integer_ratio")
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if (instead := sparse.deferral(sys._getframe(1))) is not None:
+            return instead
         how = "Conversion to a NumPy array (numpy.asarray, or a host array's write)"
         value = to_host_value(self, how)
         if copy is False:
@@ -462,8 +467,8 @@ def owner(array: Part) -> Part:
 
 def note_lent(tensor: ParallelTensor) -> None:
     """Call before the user's code gets writable arrays on this tensor's memory."""
-    storage = storage_of(tensor)
-    storage.lent = True
-    for reference in storage.saved_by:
-        if snapshots := reference():
-            snapshots.take(storage, tensor._parts)
+    storage, view = storage_of(tensor), LOCAL_VIEW.get()
+    closed_over = view is not None and view is not tensor._device  # by code in `device.run`
+    with _lending, setting(LAYERS, () if closed_over else LAYERS.get()):
+        storage.preserve_saved()
+        storage.lent = True

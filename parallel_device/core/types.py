@@ -10,7 +10,7 @@ from collectives.backend import Shape
 # One component of a tensor: a NumPy or CuPy array, a NumPy scalar, or a Python number. Which of
 # them it is shows only at run time.
 Part: TypeAlias = Any
-# Tuples, lists, dicts and named tuples of anything, to any depth; or one leaf. The manual's "nest".
+# Tuples, lists, dicts and dataclasses of anything, to any depth; or one leaf. The manual's "nest".
 PyTree: TypeAlias = Any
 
 Args = tuple[Any, ...]  # an op's positional arguments, as the user gave them

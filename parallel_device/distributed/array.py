@@ -18,6 +18,7 @@ from parallel_device.core.distributed_base import Distributed
 from parallel_device.core.host_transfer import escape, run_deferred_checks
 from parallel_device.core.numpy_ops import function_op
 from parallel_device.core.op import Op
+from parallel_device.core.sparse import deferral
 from parallel_device.core.tensor import ParallelTensor, storage_of
 from parallel_device.core.types import Args, Kwargs, Part
 from parallel_device.distributed import display, strides
@@ -193,6 +194,8 @@ class DistributedArray(Distributed):
         return (self[where] if isinstance(where, tuple) else self.flat[where]).item()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if (instead := deferral(sys._getframe(1))) is not None:
+            return instead
         if copy is False:
             raise ValueError("A DistributedArray leaves its devices only as a copy. See .local.")
         if sys._getframe(1).f_code.co_name == "as_strided" and not self.flags.forc:

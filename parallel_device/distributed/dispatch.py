@@ -15,6 +15,7 @@ from parallel_device.core.context import CURRENT, LAYERS, LOCAL_VIEW, setting
 from parallel_device.core.dispatch import NO_KWARGS, device_of, evaluate
 from parallel_device.core.distributed_base import mixing_error
 from parallel_device.core.op import Op
+from parallel_device.core.sparse import is_sparse
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import WEAK, Args, Kwargs
 from parallel_device.distributed import algorithms, rules  # noqa: F401  (they fill the table)
@@ -128,10 +129,12 @@ def _apply_general(op: Op, args: Args, kwargs: Kwargs, device: BaseParallelDevic
     )
 
 
-def _is_subclass(x: Any) -> bool:
-    """Such as np.matrix, whose operators are its own."""
+def _has_own_operators(x: Any) -> bool:
+    """As np.matrix and sparse matrices do."""
     part = x._parts[0] if type(x) is ParallelTensor else x
-    return isinstance(part, np.ndarray) and type(part) not in (np.ndarray, np.memmap)
+    if isinstance(part, np.ndarray):
+        return type(part) not in (np.ndarray, np.memmap)
+    return is_sparse(part)
 
 
 def _lowered(
@@ -144,7 +147,7 @@ def _lowered(
                 f"In {op.bare_name}, a varying tensor is another array on each device"
             )
         return fall_back(call)
-    if any(map(_is_subclass, (*call.args, *operands))):
+    if any(map(_has_own_operators, (*call.args, *operands))):
         return fall_back(call)
     if op.metadata and not op.reads_addresses and op.rule_key not in RULES:
         return call.on_stand_ins()

@@ -155,13 +155,13 @@ class Patchwork(NamedTuple):
 
 
 @lru_cache(4096)
-def _patchwork(layout: Layout, others: tuple[Layout, ...]) -> Patchwork | None:
+def _patchwork(layout: Layout, others: tuple[Layout, ...], least: int) -> Patchwork | None:
     inner = list(layout.boxes)
     for other in others:
         inner = [intersection(box, theirs) for box, theirs in zip(inner, other.boxes)]
     largest = max(map(volume, layout.boxes))
     fetched = max(volume(box) - volume(own) for box, own in zip(layout.boxes, inner))
-    if not fetched or largest < PATCHWORK_FROM or fetched > largest * 3 // 4:
+    if not fetched or largest < least or fetched > largest * 3 // 4:
         return None
     edges = zip(*map(surround, layout.boxes, inner))
     return Patchwork(
@@ -174,7 +174,9 @@ def patchwork_for(layout: Layout, operands: Sequence[Operand]) -> Patchwork | No
     """None if it is better to fetch whole pieces."""
     spread = [x._layout for x in operands if type(x) is DistributedArray]
     others = tuple(own for own in spread if own is not layout and own.shape == layout.shape)
-    return _patchwork(layout, others) if others and not is_differentiated(*operands) else None
+    if not others or is_differentiated(*operands):
+        return None
+    return _patchwork(layout, others, PATCHWORK_FROM)
 
 
 def pieces_over(

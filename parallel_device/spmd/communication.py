@@ -38,6 +38,7 @@ from parallel_device.core.context import CURRENT, LAYERS, LOCAL_VIEW, report_oth
 from parallel_device.core.dispatch import apply, device_of
 from parallel_device.core.distributed_base import per_device
 from parallel_device.core.op import Op, ShapeFrom, primitive
+from parallel_device.core.records import leaves_in
 from parallel_device.core.tensor import ParallelTensor, new_tensor
 from parallel_device.core.types import WEAK, Part, PyTree, Row
 from parallel_device.spmd.bucketing import (
@@ -159,7 +160,8 @@ def _barrier(device: BaseParallelDevice, rows: Sequence[Row]) -> list[None]:
 def device_for(name: str, values: PyTree) -> tuple[BaseParallelDevice, bool]:
     """The device of a call, and whether it is one on plain arrays inside `device.run`."""
     local_view = LOCAL_VIEW.get()
-    tensors = [getattr(x, "_local", x) for x in arrays_in([values], [])]
+    found = arrays_in([values], []) or arrays_in(leaves_in(values), [])
+    tensors = [getattr(x, "_local", x) for x in found]
     if local_view is not None and not any(tensor._device is local_view for tensor in tensors):
         return local_view, CURRENT.get() is not local_view
     if (device := device_of(tensors)) is None:
@@ -178,7 +180,8 @@ def plain_values(nest: PyTree) -> PyTree:
             return leaf
         return np.asarray(leaf._parts[0])[()] if type(leaf._parts[0]) in WEAK else leaf._parts[0]
 
-    return pytree.map_nest(unwrap, nest)
+    leaves, structure = pytree.flatten(nest, opens=pytree.holds_tensors)
+    return structure.build([unwrap(leaf) for leaf in leaves])
 
 
 def on_leaves(

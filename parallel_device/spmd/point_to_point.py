@@ -75,7 +75,13 @@ def _receive(device: BaseParallelDevice, index: int, source: int, tag: int) -> P
     )
 
 
-@primitive(collective=True, no_alias=True, shape_from=ShapeFrom.VALUES, varying=lambda *_: True)
+@primitive(
+    collective=True,
+    stateful=True,
+    no_alias=True,
+    shape_from=ShapeFrom.VALUES,
+    varying=lambda *_: True,
+)
 def recv_rows(device: BaseParallelDevice, rows: Sequence[Row]) -> list[list[Part]]:
     """Each row is (default leaves, source, tag, where, structures). The structure of what was
     received is added to `structures`."""

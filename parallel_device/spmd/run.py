@@ -1,6 +1,7 @@
 """`device.run`: a function on each component's plain arrays, on a thread of its own."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 from collectives.backend import MultiRankCommunicator, entered, first_cause
@@ -13,11 +14,17 @@ from parallel_device.core.distributed_base import Distributed, per_device
 from parallel_device.core.errors import VaryingError
 from parallel_device.core.host_transfer import escape, lend
 from parallel_device.core.op import Op
+from parallel_device.core.records import is_record, leaves_in
 from parallel_device.core.state import PerDevice
+from parallel_device.core.substitution import Substitution
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Args, Kwargs, PyTree
 from parallel_device.spmd import sharding
 from parallel_device.spmd.generators import Generator
+
+
+def _belongs_to_device(value: object) -> bool:
+    return issubclass(type(value), ParallelTensor | Generator | Distributed)
 
 
 class LocalView(BaseParallelDevice, Layer):
@@ -49,7 +56,9 @@ class LocalView(BaseParallelDevice, Layer):
             return sharding.lend_leaf(value, self._index, self.local_devices[0])
         return value
 
-    def argument(self, value: object) -> object:
+    def argument(self, gathered: dict[int, object], value: object) -> object:
+        """`gathered` has, by their ids, what stands for distributed arrays."""
+        value = gathered.get(id(value), value)
         if type(value) is ParallelTensor or type(value) is Generator:
             return self.own(value)
         return sharding.lend_leaf(value, self._index, self.local_devices[0])
@@ -80,11 +89,19 @@ def run(
             "device.run can't be called inside device.run. Call the function itself."
         )
     comms = device.comm.views()
-    leaves, structure = pytree.flatten_per_device((args, kwargs), "device.run")
-    device_of(leaves, device)
+    leaves, structure = pytree.flatten((args, kwargs), opens=lambda record: False)
+    gathered = {
+        id(x): per_device(x, "device.run") for x in leaves_in(leaves) if _belongs_to_device(x)
+    }
+    device_of(list(gathered.values()), device)
     escape(device.device_ids, "device.run")  # even with no tensor argument, it can't be replayed
     views = [LocalView(device, index, comm) for index, comm in enumerate(comms)]
-    inputs = [structure.build([view.argument(leaf) for leaf in leaves]) for view in views]
+    takes = [partial(view.argument, gathered) for view in views]
+    in_records = [Substitution(_belongs_to_device, take) for take in takes]
+    inputs = [
+        structure.build([own.of(x) if is_record(type(x)) else take(x) for x in leaves])
+        for take, own in zip(takes, in_records)
+    ]
     gpus = [view.local_devices[0] for view in views if view.gpus]
     results: list[PyTree] = [None] * device.count
 
@@ -98,6 +115,8 @@ def run(
 
     with device.blas:
         failures = device.comm.run_per_rank(comms, work)
+    for own in in_records:
+        own.write_back(lambda leaf: leaf)
     if failures:
         index, cause = first_cause(failures)
         device.blame(cause, index)

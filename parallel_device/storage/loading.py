@@ -229,7 +229,7 @@ def _built(
         return first
 
     with setting(CURRENT, None):
-        return with_containers_of(like, pytree_json.decode(tree, finish))
+        return with_containers_of(like, tree, finish)
 
 
 def _require_valid(device: BaseParallelDevice, reshard_axis: PyTree, like: PyTree) -> None:

@@ -4,11 +4,11 @@ Both are nests, which are matched against the saved tree by keys and positions.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from collectives.backend import integer
-from parallel_device.core import pytree, pytree_json
+from parallel_device.core import pytree, pytree_json, records
 from parallel_device.core.arguments import rebuild
 from parallel_device.core.types import Json, PyTree
 
@@ -23,13 +23,11 @@ def _children(
     """A saved container's items, each with its counterpart in `given` and its path. Unless `every`
     one is needed, a dict may leave keys out."""
     items, keys = node["items"], node.get("keys", [])
-    if (
-        node["type"] == "dict"
-        and isinstance(given, dict)
-        or keys
-        and not every
-        and isinstance(given, dict)
-    ):
+    by_name = isinstance(given, dict) and (node["type"] == "dict" or (keys and not every))
+    if records.is_record(type(given)):
+        children, _, names = records.taken_apart(given)
+        given, by_name = dict(zip(names, children)), "keys" in node
+    if by_name:
         extra, missing = [k for k in given if k not in keys], [k for k in keys if k not in given]
         if extra or (every and missing):
             raise Refused(
@@ -48,7 +46,7 @@ def _children(
 
 def axes_by_leaf(node: Json, given: PyTree, path: str = "") -> dict[str, int | None]:
     """By each stored array's name. An axis, or None, holds for all that is below it."""
-    if not isinstance(given, dict | tuple | list):
+    if not (isinstance(given, dict | tuple | list) or records.is_record(type(given))):
         axis = None if given is None else integer(given, f"reshard_axis{path}")
         return {leaf["name"]: axis for leaf in pytree_json.leaves_of(node) if "name" in leaf}
     if node["type"] == "leaf":
@@ -66,9 +64,7 @@ def models_by_leaf(node: Json, like: PyTree, path: str = "") -> dict[str, Any]:
     if node["type"] != "leaf":
         below = _children(node, like, path, "like", every=True)
         return {name: x for each in below for name, x in models_by_leaf(*each).items()}
-    if isinstance(like, dict | tuple) or (
-        isinstance(like, list) and not pytree.is_array_list(like)
-    ):
+    if pytree.flatten(like)[1].spec is not None:
         raise Refused(
             f"like{path} is a {type(like).__name__}, but the checkpoint has a leaf there."
         )
@@ -76,12 +72,17 @@ def models_by_leaf(node: Json, like: PyTree, path: str = "") -> dict[str, Any]:
     return {node["leaf"]["name"]: like} if is_array else {}
 
 
-def with_containers_of(like: PyTree, loaded: PyTree) -> PyTree:
-    """The loaded nest in `like`'s classes, and with its order of keys."""
-    if isinstance(like, dict) and isinstance(loaded, dict):
+def with_containers_of(like: PyTree, node: Json, leaf: Callable[[Any], object]) -> PyTree:
+    """The saved nest, in `like`'s classes and with its order of keys. It is known to match."""
+    if like is None or node["type"] == "leaf":
+        return pytree_json.decode(node, leaf)
+    below = _children(node, like, "", "like", every=True)
+    items = [with_containers_of(own, item, leaf) for item, own, _ in below]
+    if records.is_record(type(like)):
+        extras = records.taken_apart(like)[1][1]
+        return records.made(type(like), (*zip(node["keys"], items), *extras.items()))
+    if isinstance(like, dict):
         own = copy.copy(like)
-        own.update({key: with_containers_of(like[key], loaded[key]) for key in like})
+        own.update(zip(node["keys"], items))
         return own
-    if isinstance(like, tuple | list) and isinstance(loaded, tuple | list):
-        return rebuild(like, [with_containers_of(*pair) for pair in zip(like, loaded)])
-    return loaded
+    return rebuild(like, items)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import optree
 
+from parallel_device.core import records
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import PyTree
 from parallel_device.distributed.array import DistributedArray
@@ -93,13 +94,6 @@ def write_slot(access: Access, holder: Any, key: Any, value: object) -> None:
         holder[key] = value
 
 
-def _record(kind: type, names: list[str], values: list[object]) -> object:
-    record: object = object.__new__(kind)
-    for name, value in zip(names, values):
-        object.__setattr__(record, name, value)
-    return record
-
-
 class Effects:
     """`finish(tensors, values)` repeats the call's effects and returns its result, given the
     program's results in the order of `tensors`, and the values of the `wanted` slots."""
@@ -157,10 +151,13 @@ class Effects:
             return f"[{items}]" if kind is list else f"({items})"
         if kind is dict:
             return f"{{{', '.join(f'{name(key)}: {self._build(x)}' for key, x in value.items())}}}"
-        if kind in self._records:
+        if kind in self._records or records.is_record(kind):
+            records.USED_WHOLE.add(
+                kind
+            )  # it may be a copy of another, with fields that no code names
             fields = fields_of(value)
             items = ", ".join(self._build(read_attribute(value, each)) for each in fields)
-            return f"{name(_record)}({name(kind)}, {name(fields)}, [{items}])"
+            return f"{name(records.made)}({name(kind)}, zip({name(fields)}, [{items}]))"
         children, node = optree.tree_flatten(value, is_leaf=lambda item: item is not value)
         if node.is_leaf():
             raise NotReplayable(f"returns a {kind.__name__}. Return a nest of tensors instead")

@@ -14,6 +14,7 @@ from collectives.backend import Array, warn
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LAYERS, LOCAL_VIEW
 from parallel_device.core.overlap import any_overlap
+from parallel_device.core.records import USED_WHOLE
 from parallel_device.core.tensor import ParallelTensor, version_of
 from parallel_device.core.types import Args, Function, Kwargs, PyTree
 from parallel_device.distributed.array import DistributedArray, is_linked
@@ -24,7 +25,7 @@ from parallel_device.spmd.default_device import DefaultDevice
 from parallel_device.tracing import contents
 from parallel_device.tracing.effects import Effects, write_slot
 from parallel_device.tracing.guards import Guard
-from parallel_device.tracing.host_arguments import HostArguments, is_host_array
+from parallel_device.tracing.host_arguments import HostArguments, argument_leaves, is_host_array
 from parallel_device.tracing.program import Program
 from parallel_device.tracing.reach import Reach
 from parallel_device.tracing.slots import Access, Kind, NotReplayable, Slot
@@ -100,19 +101,18 @@ class TracedFunction:
                 if type(found) is tuple and last.program.is_current(found[0]):
                     self._misses = 0
                     return last.finish(last.program.replay(found[0]), found[1])
-        leaves: list[Any]
-        leaves, structure = optree.tree_flatten((args, kwargs))  # type: ignore[arg-type]
+        leaves = argument_leaves(args, kwargs)
         default, eager = DefaultDevice(leaves), functools.partial(self._f, *args, **kwargs)
         # Each `device.run` has new local views, and a recording belongs to its device.
         if default.device is LOCAL_VIEW.get():
             return eager()
-        signature = (default.device, structure, *map(_leaf_key, leaves))
+        signature = (default.device, optree.tree_structure([args, kwargs]), *map(_leaf_key, leaves))
         hosts = None
         if any(map(is_host_array, leaves)):
             if signature in self._eager:
                 return eager()
             try:
-                hosts = HostArguments((args, kwargs), default)
+                hosts = HostArguments((args, kwargs), leaves, default)
             except NotReplayable as reason:
                 self._stay_eager(reason)
                 return eager()
@@ -215,8 +215,6 @@ class TracedFunction:
                 bring_up_to_date(x._memory)
         tracer.check_global_streams()
         try:
-            if call.hosts:
-                call.hosts.copy_containers_back()
             for x, (tensor, _) in zip(arrays, inputs):
                 if local_of(x) is not tensor:
                     raise NotReplayable("gives a distributed array another shape in place")
@@ -229,6 +227,8 @@ class TracedFunction:
             self._give_up(call, NotReplayable(tracer.obstacle) if tracer.obstacle else reason)
             return result
         self._unsettled.discard(call.signature)
+        if any(slot.is_partly_watched and type(slot.value) in USED_WHOLE for slot in slots):
+            return result  # the next call will watch all of it
         if audited is None:
             check, direct = (
                 Guard(slots, effects.wanted).check,

@@ -15,6 +15,7 @@ from parallel_device.tracing.slots import (
     Access,
     Kind,
     Slot,
+    is_hashed_by_value,
     keys_of,
     read_attribute,
     read_item,
@@ -129,9 +130,14 @@ class Guard:
             code.add(f"if {_differs(code, slot, own, variables)}: return {code.name(slot.path)}")
         # Writes through two slots must not land in one container, where they didn't before.
         holders = [variables[slot] for slot in wanted if slot.kind is Kind.CONTAINER]
+        holders += [
+            variables[slot]
+            for slot in slots
+            if slot.kind is Kind.RECORD and not is_hashed_by_value(type(slot.value))
+        ]
         if len(holders := [*dict.fromkeys(holders)]) > 1:
             identities = ", ".join(f"id({holder})" for holder in holders)
-            code.add(f"if len({{{identities}}}) < {len(holders)}: return 'which lists are one'")
+            code.add(f"if len({{{identities}}}) < {len(holders)}: return 'which objects are one'")
         names = [
             variables[slot] + "._local" * (type(slot.value) is DistributedArray)
             for slot in slots

@@ -139,9 +139,7 @@ class Program:
         device = self._device
         known: list[Any] = [*arguments, *self._captured]  # tensors, and some `PerDevice`s
         for position, varying in self._writes:
-            storage = storage_of(known[position])
-            storage.version += 1
-            storage.varying |= varying
+            storage_of(known[position]).note_write(varying)
         columns = [item._parts if type(item) is ParallelTensor else item.values for item in known]
         rows = zip(*columns) if columns else [()] * device.count
         if self._replays_to_wait:

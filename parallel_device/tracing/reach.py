@@ -17,15 +17,17 @@ import sys
 import threading
 import types
 import weakref
+from abc import ABC
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from collectives import Communicator
 from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.records import USED_WHOLE, is_record, leaves_in
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Args, Kwargs
 from parallel_device.distributed.array import DistributedArray
@@ -42,6 +44,7 @@ from parallel_device.tracing.slots import (
     Kind,
     NotReplayable,
     Slot,
+    is_hashed_by_value,
     keys_of,
     read_attribute,
 )
@@ -101,13 +104,17 @@ def _is_users(kind: type) -> bool:
     return not stateless or dataclasses.is_dataclass(kind)
 
 
-def _compares_by_value(value: object) -> bool:
-    """As a frozen dataclass does. An equal one, made anew for each call, is as good."""
-    kind: Any = type(value)
-    if not _is_users(kind) or kind.__eq__ is object.__eq__ or kind.__hash__ is None:
+def _is_only_tensors(nest: object) -> bool:
+    leaves = leaves_in(nest)
+    return bool(leaves) and all(type(x) in (ParallelTensor, DistributedArray) for x in leaves)
+
+
+def _is_record(value: object) -> bool:
+    """Whether an equal one, made anew for each call, is as good."""
+    kind = type(value)
+    if not all(_is_users(base) or base in (ABC, Generic) for base in kind.__mro__[:-1]):
         return False
-    own = all(_is_users(base) for base in kind.__mro__[:-1])
-    return own and (dataclasses.is_dataclass(kind) or hasattr(value, "__dict__"))
+    return is_record(kind) or (is_hashed_by_value(kind) and hasattr(value, "__dict__"))
 
 
 class Reach:
@@ -193,9 +200,9 @@ class Reach:
         else:
             if isinstance(value, list | tuple | deque | dict):
                 slot.kind, slot.expected = Kind.CONTAINER, keys_of(value)
-            elif _compares_by_value(value):
+            elif _is_record(value):
                 slot.kind, slot.expected = Kind.RECORD, keys_of(value)
-            if kind is not tuple and slot.kind is not Kind.RECORD:  # their identity doesn't matter
+            if kind is not tuple and not (slot.kind is Kind.RECORD and is_hashed_by_value(kind)):
                 self._first[id(value)] = slot
             self._queue.append(slot)
 
@@ -217,17 +224,24 @@ class Reach:
             for key, item in list(items):
                 self._add(f"{slot.path}[{key!r:.40}]", Access.ITEM, slot, key, item)
                 if isinstance(value, dict) and not contents.is_immutable(key):
-                    self._visit(key, f"a key of {slot.path}")
+                    self._hold(f"a key of {slot.path}", key)
             if type(value) in (list, tuple, dict, deque):
                 return
         if slot.kind is Kind.RECORD:
-            for name in slot.expected:
-                self._add(
-                    f"{slot.path}.{name}", Access.ATTRIBUTE, slot, name, read_attribute(value, name)
-                )
-            self._visit_class(type(value))
+            self._expand_record(slot)
         else:
             self._visit(value, slot.path)
+
+    def _expand_record(self, slot: Slot) -> None:
+        """As of any object, a field that no code names may change freely, unless it is tensors."""
+        kind = type(slot.value)
+        whole = is_hashed_by_value(kind) or kind in USED_WHOLE or self._reflects
+        for name in slot.expected:
+            item = read_attribute(slot.value, name)
+            if whole or name in self.attributes or _is_only_tensors(item):
+                use = Use.ANY if whole else self.attributes.get(name, Use.ANY)
+                self._add(f"{slot.path}.{name}", Access.ATTRIBUTE, slot, name, item, use)
+        self._visit_class(kind)
 
     def _visit(self, value: Any, path: str) -> None:
         """Add the slots of an object whose identity is fixed."""

@@ -34,7 +34,7 @@ class Kind(Enum):
     IMMUTABLE = auto()  # the value
     TENSOR = auto()  # its dtype and layout; the tensor itself is an input of the program
     CONTAINER = auto()  # the type, and the length or keys; its items are slots
-    RECORD = auto()  # an object that compares by value: the type; its fields are slots
+    RECORD = auto()  # a dataclass, or an object that compares by value: the type; fields are slots
     CONTENTS = auto()  # a snapshot
     OBJECT = auto()  # the identity; some of its attributes are slots
     ALIAS = auto()  # that it is the same object as an earlier slot's
@@ -53,6 +53,10 @@ class Slot:
     snapshot: Snapshot | None = None
     expected: Any = None  # the snapshot; a container's keys; or an alias's earlier slot
     children: list[Slot] = field(default_factory=list)
+
+    @property
+    def is_partly_watched(self) -> bool:
+        return self.kind is Kind.RECORD and len(self.children) < len(self.expected)
 
     @property
     def holder(self) -> Any:
@@ -74,6 +78,11 @@ def read_attribute(owner: object, name: str) -> object:
         return object.__getattribute__(owner, name)
     except (AttributeError, ValueError):  # the latter from an empty cell
         return ABSENT
+
+
+def is_hashed_by_value(kind: Any) -> bool:
+    """As a frozen dataclass is. Which of two equal ones it is then makes no difference."""
+    return kind.__eq__ is not object.__eq__ and kind.__hash__ is not None
 
 
 def fields_of(record: Any) -> list[str]:

@@ -168,6 +168,9 @@ class Tracer(Layer):
         self.differentiable = False
         return False
 
+    def tape_is_steered(self) -> None:
+        self.differentiable = False
+
     def escape(self, tensor: ParallelTensor, how: str) -> None:
         if id(tensor) not in self._values or not self.value_of(tensor).constant or "device" in how:
             remedy = "Return the tensor and read it outside, or choose with np.where"

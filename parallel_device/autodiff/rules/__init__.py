@@ -2,11 +2,17 @@
 
 from parallel_device.autodiff.rules import (  # noqa: F401
     collective,
+    curves,
+    decompositions,
     distributed,
     elementwise,
+    fourier,
     joins,
     linear_algebra,
     movement,
     origins,
+    products,
     reductions,
+    sparse,
+    statistics,
 )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,18 @@ from parallel_device.autodiff.primitives import Value
 from parallel_device.autodiff.rules.table import (
     CONSTANT,
     RULES,
+    SEQUENCES,
     Pullback,
     Rule,
     composite,
+    conj,
+    constant,
     keys_of,
     operand,
     same,
+    surrogate,
     unsupported,
 )
-from parallel_device.core.dispatch import apply
-from parallel_device.core.primitives import stopped
 
 LN2, LN10 = math.log(2), math.log(10)
 
@@ -32,6 +35,15 @@ def _by_base(g: Value, x: Value, y: Value) -> Value:
     if type(y) in (int, float):
         return g * (2 * x) if y == 2 else g * 0 if y == 0 else g * (y * x ** (y - 1))
     return g * y * x ** np.where((y == 0) & (x == 0), 1, y - 1.0)
+
+
+def _by_exponent(g: Value, out: Value, x: Value) -> Value:
+    base = np.where(x == 0, 1, x)
+    return g * out * np.log(base.astype(out.dtype) if out.dtype.kind == "c" else base)
+
+
+def _arcsinh_back(g: Value, x: Value) -> Value:
+    return g / (np.sqrt(1 + x * x) if x.dtype.kind == "c" else np.hypot(x, 1))
 
 
 def _over(x: Value, length: Value) -> Value:
@@ -73,7 +85,7 @@ PARTIALS: dict[str, list[Any]] = {
     "subtract": [same, lambda g: -g],
     "multiply": [lambda g, y: g * y, lambda g, x: g * x],
     "divide": [lambda g, y: g / y, lambda g, out, y: -g * out / y],
-    "power float_power": [_by_base, lambda g, out, x: g * out * np.log(np.where(x == 0, 1, x))],
+    "power float_power": [_by_base, _by_exponent],
     "remainder": [same, lambda g, x, y: -g * np.floor_divide(x, y)],
     "fmod": [same, lambda g, out, x, y: -g * np.rint((x - out) / y)],
     "maximum": [lambda g, x, y: _share(g, x > y, x == y), lambda g, x, y: _share(g, y > x, x == y)],
@@ -94,9 +106,11 @@ PARTIALS: dict[str, list[Any]] = {
     "nextafter": [same, CONSTANT],
     "heaviside": [CONSTANT, lambda g, x: np.where(x == 0, g, 0)],
     "floor_divide": [CONSTANT, CONSTANT],
-    "positive conjugate .conj real": [same],
+    "positive real": [same],
+    "conjugate .conj": [lambda g: conj(g)],
+    "imag": [lambda g: g * -1j],
     "negative": [lambda g: -g],
-    "absolute fabs": [lambda g, x: g * np.sign(x)],
+    "absolute fabs": [lambda g, x: g * conj(np.sign(x))],
     "reciprocal": [lambda g, out: -g * out * out],
     "square": [lambda g, x: g * (2 * x)],
     "sqrt": [lambda g, out: g / (2 * out)],
@@ -117,7 +131,7 @@ PARTIALS: dict[str, list[Any]] = {
     "sinh": [lambda g, x: g * np.cosh(x)],
     "cosh": [lambda g, x: g * np.sinh(x)],
     "tanh": [lambda g, out: g * (1 - out * out)],
-    "arcsinh": [lambda g, x: g / np.hypot(x, 1)],
+    "arcsinh": [_arcsinh_back],
     "arccosh": [lambda g, x: g / np.sqrt(x - 1) / np.sqrt(x + 1)],
     "arctanh": [lambda g, x: g / ((1 - x) * (1 + x))],
     "deg2rad radians": [lambda g: g * (math.pi / 180)],
@@ -125,7 +139,7 @@ PARTIALS: dict[str, list[Any]] = {
     "sinc": [lambda g, out, x: g * _sinc_slope(out, x)],
     "nan_to_num": [lambda g, x: np.where(np.isfinite(x), g, 0)],
     "where": [CONSTANT, lambda g, x: np.where(x, g, 0), lambda g, x: np.where(x, 0, g)],
-    "sign floor ceil rint trunc fix round around spacing imag": [CONSTANT],
+    "sign floor ceil rint trunc fix round around spacing": [CONSTANT],
     "zeros_like ones_like": [CONSTANT],
 }
 
@@ -138,13 +152,23 @@ def elementwise_rule(partials: list[Any]) -> Rule:
         for partial in partials
     ]
 
+    # The pullbacks that save nothing; and for each other, what picks it from (*partials, *values).
+    bare = [partial and (partial,) for partial in partials]
+    pickers = [
+        (position, itemgetter(position, *(len(partials) + i for i in need)))
+        for position, need in enumerate(needs)
+        if need
+    ]
+
     def pullbacks(*values: Any, **options: Any) -> list[Pullback | None]:
         if options and options.get("where", True) is not True:
             raise unsupported("`where=` without `out=`")
-        return [
-            (partial, *[operand(values[i]) for i in need]) if need else partial and (partial,)
-            for partial, need in zip(partials, needs)
-        ]
+        if not SEQUENCES.isdisjoint(map(type, values)):
+            values = tuple(map(operand, values))
+        found, known = bare.copy(), (*partials, *values)
+        for position, pick in pickers:
+            found[position] = pick(known)
+        return found
 
     return Rule(pullbacks, diagonal=True)
 
@@ -167,6 +191,31 @@ def _clip(
     return +a if high is None else np.minimum(a, high)
 
 
+@composite("sign")
+def _direction(x: Value, **options: object) -> Value:
+    return _over(x, np.abs(x)) if x.dtype.kind == "c" else NotImplemented
+
+
+@composite("angle")
+def _angle(z: Value, deg: bool = False) -> Value:
+    angle = np.arctan2(z.imag, z.real)
+    return np.degrees(angle) if deg else angle
+
+
+@composite("nan_to_num")
+def _parts_to_numbers(x: Value, *args: Any, **options: Any) -> Value:
+    if x.dtype.kind != "c":
+        return NotImplemented
+    return np.nan_to_num(x.real, *args, **options) + np.nan_to_num(x.imag, *args, **options) * 1j
+
+
+@surrogate("select")
+def _select(condlist: Value, choicelist: Value, default: Value = 0) -> Value:
+    for index in reversed(range(len(condlist))):
+        default = np.where(condlist[index], choicelist[index], default)
+    return default
+
+
 @composite("modf")
 def _modf(x: Value) -> Value:
     return np.fmod(x, 1), np.trunc(x)
@@ -179,7 +228,7 @@ def _divmod(x: Value, y: Value) -> Value:
 
 @composite("frexp")
 def _frexp(x: Value) -> Value:
-    exponent = np.frexp(apply(stopped, (x,)))[1]
+    exponent = np.frexp(constant(x))[1]
     return np.ldexp(x, -exponent), exponent
 
 

@@ -103,11 +103,3 @@ def _sort(a: Value, axis: int | None = -1, kind: object = None, *, stable: objec
     if axis is None:
         a, axis = a.ravel(), 0
     return np.take_along_axis(a, np.argsort(a, axis, kind="stable"), axis)
-
-
-@composite("diff")
-def _diff(a: Value, n: int = 1, axis: int = -1) -> Value:
-    lead = (slice(None),) * (axis % a.ndim)
-    for _ in range(n):
-        a = a[(*lead, slice(1, None))] - a[(*lead, slice(-1))]
-    return a

@@ -24,10 +24,11 @@ from parallel_device.autodiff.rules.table import (
     same,
     unsupported,
 )
+from parallel_device.core.arguments import substitute
 from parallel_device.core.numpy_ops import GETITEM, keys_of
 from parallel_device.core.op import Op
 from parallel_device.core.primitives import alias, copied_in, kept_if, marked
-from parallel_device.core.types import PyTree
+from parallel_device.core.types import Axis, PyTree
 from parallel_device.spmd import sharding
 
 
@@ -36,6 +37,7 @@ def _applying(op: Op) -> Callable[..., Value]:
 
 
 scatter_back, spread_to, sum_back = map(_applying, (scatter, spread, primitives.sum_to))
+resize_to = _applying(primitives.resized)
 
 
 CASTS = frozenset(keys_of(("astype", "array", "asarray", "asanyarray")))
@@ -53,6 +55,15 @@ def _identity(out: Value, x: Value, *_: object, **options: Any) -> Pullbacks:
 @rule(primitives.sum_to, linear=True)
 def _sum_to(out: Value, g: Value, shape: object) -> Pullbacks:
     return [(spread_to, shapes_of(g))]
+
+
+def _resize_back(g: Value, axis: int, shapes: Shapes) -> Value:
+    return resize_to(g, axis, per_device(g, operator.getitem, shapes, axis))
+
+
+@rule(primitives.resized, linear=True)
+def _resized(out: Value, x: Value, axis: int, length: object) -> Pullbacks:
+    return [(_resize_back, axis, shapes_of(x))]
 
 
 @rule(kept_if, linear=True)
@@ -101,6 +112,30 @@ def _swapaxes(out: Value, x: Value, axis1: int, axis2: int) -> Pullbacks:
 @rule("moveaxis", linear=True)
 def _moveaxis(out: Value, x: Value, source: Any, destination: Any) -> Pullbacks:
     return [(np.moveaxis, destination, source)]
+
+
+@rule("flip", linear=True)
+def _flip(out: Value, m: Value, axis: Axis = None) -> Pullbacks:
+    return [(np.flip, axis)]
+
+
+@rule("roll", linear=True)
+def _roll(out: Value, a: Value, shift: Any, axis: Axis = None) -> Pullbacks:
+    return [(lambda g, shift, axis: np.roll(g, substitute(shift, _negated), axis), shift, axis)]
+
+
+def _negated(shift: Any) -> Any:
+    return -shift.astype(np.int64) if hasattr(shift, "astype") else -shift
+
+
+@rule("tril", linear=True)
+def _tril(out: Value, m: Value, k: int = 0) -> Pullbacks:
+    return [(np.tril, k)]
+
+
+@rule("triu", linear=True)
+def _triu(out: Value, m: Value, k: int = 0) -> Pullbacks:
+    return [(np.triu, k)]
 
 
 @rule(GETITEM, linear=True)

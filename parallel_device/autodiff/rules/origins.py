@@ -16,12 +16,15 @@ from parallel_device.autodiff.rules.table import (
     RULES,
     Pullbacks,
     Rule,
+    composite,
     rule,
     same,
     unsupported,
 )
+from parallel_device.core.arguments import tensors_in
+from parallel_device.core.dispatch import apply
 from parallel_device.core.numpy_ops import SET_FLAT, SETITEM, keys_of
-from parallel_device.core.op import primitive
+from parallel_device.core.op import Op, primitive
 from parallel_device.core.types import Args, Kwargs
 
 
@@ -86,7 +89,7 @@ def _declare_moves(names: str, *data: int) -> None:
 
 
 _declare_moves(
-    "tile repeat roll rollaxis flip fliplr flipud rot90 diag diagflat diagonal tril triu take "
+    "tile repeat rollaxis fliplr flipud rot90 diag diagflat diagonal take "
     "take_along_axis .compress delete split array_split hsplit vsplit dsplit unstack "
     "linalg.diagonal",
     0,
@@ -105,6 +108,33 @@ def _pad(
     if not moves or options.get("reflect_type", "even") != "even":
         raise unsupported(f"pad with mode {mode!r} and {options or 'its defaults'}")
     return moving(np.pad, (0,), (array, pad_width, mode), {})
+
+
+def _declare_joiner(indexer: Any, name: str) -> None:
+    """`r_` or `c_`, as an op with an argument for each item."""
+
+    def join(*items: object) -> np.ndarray:
+        return indexer[items]
+
+    def pullbacks(out: Value, *items: object) -> Pullbacks:
+        data = tuple(i for i, item in enumerate(items) if type(item) is not str)
+        return moving(join, data, items, {})
+
+    op = Op(name, join, no_alias=True, on_host=True)
+    RULES[join] = Rule(pullbacks)
+
+    @composite(indexer.__getitem__)
+    def spelled_out(index: Any) -> Value:
+        items = index if type(index) is tuple else (index,)
+        if tensors_in([x for x in items if type(x) is slice]) or (
+            type(items[0]) is str and items[0] in "rc"
+        ):
+            raise unsupported(f"{name} with a tensor in a slice, or as a matrix")
+        return apply(op, tuple(np.r_[x] if type(x) is slice else x for x in items))
+
+
+_declare_joiner(np.r_, "r_")
+_declare_joiner(np.c_, "c_")
 
 
 def _blank(g: Value, index: Index) -> Value:

@@ -9,6 +9,9 @@ arrays as well as on tensors, unless its op is a collective: when no layer is wa
 pass runs it on each component's own. For a list of arrays one pullback returns a list; an op with
 several results gets `g` as a list, with None for those that nothing depends on.
 
+A pullback is the transpose of the derivative, so for complex values it conjugates nothing unless
+the op itself does. A real argument gets the real part of what it returns.
+
 Forward mode needs no rules of its own. A `linear` op is applied to the tangent of its first
 argument, a `diagonal` one's pullback also pushes forward, and any other's pullback is transposed.
 
@@ -18,20 +21,29 @@ A composite is an op written in other ops. It may return NotImplemented to leave
 import functools
 import inspect
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from collectives.backend import dtypes
-from parallel_device.autodiff.primitives import Value
-from parallel_device.core.arguments import substitute
+from parallel_device.autodiff.primitives import Value, apply_like
+from parallel_device.core.arguments import rebuild, substitute, tensors_in
+from parallel_device.core.base_device import BaseParallelDevice
+from parallel_device.core.dispatch import apply
 from parallel_device.core.numpy_ops import keys_of
+from parallel_device.core.primitives import stopped
+from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.types import PyTree
+from parallel_device.distributed.primitives import complain_if, with_value
+from parallel_device.spmd.sharding import on_device
 
 F = TypeVar("F", bound=Callable[..., Any])
 Pullback = tuple[Any, ...]
 Pullbacks = list[Pullback | None]
 
+SEQUENCES = frozenset((list, tuple))
 CONSTANT: Pullback = ()  # the result doesn't change with this argument
 
 
@@ -50,12 +62,16 @@ class Rule(NamedTuple):
 
 RULES: dict[Hashable, Rule] = {}
 COMPOSITES: dict[Hashable, Callable[..., Any]] = {}
+KEYWORD_COMPOSITES: dict[Hashable, Callable[..., Any]] = {}  # needed only for calls with keywords
 
 
-# Their first argument is a sequence of arrays, and not a list that stands for one.
-TAKE_SEQUENCES = frozenset(
-    keys_of(("concatenate", "stack", "hstack", "vstack", "dstack", "column_stack", "block"))
-)
+# How many of their first arguments are sequences of arrays, and not lists that stand for one.
+TAKE_SEQUENCES: dict[Hashable, int] = {
+    **dict.fromkeys(keys_of(("concatenate", "stack", "hstack", "vstack", "dstack")), 1),
+    **dict.fromkeys(keys_of(("column_stack", "block", "linalg.multi_dot")), 1),
+    **dict.fromkeys((np.r_.__getitem__, np.c_.__getitem__), 1),
+    np.select: 2,
+}
 
 
 def rule(*names: Hashable, linear: bool = False, lists: bool = False) -> Callable[[F], F]:
@@ -66,12 +82,46 @@ def rule(*names: Hashable, linear: bool = False, lists: bool = False) -> Callabl
     return register
 
 
-def composite(*names: Hashable) -> Callable[[F], F]:
+def composite(*names: Hashable, for_keywords: bool = False) -> Callable[[F], F]:
     def register(function: F) -> F:
-        COMPOSITES.update(dict.fromkeys(keys_of(names), function))
+        table = KEYWORD_COMPOSITES if for_keywords else COMPOSITES
+        table.update(dict.fromkeys(keys_of(names), function))
         return function
 
     return register
+
+
+def constant(x: PyTree) -> PyTree:
+    """The same values, with no gradient."""
+    return substitute(x, lambda v: apply(stopped, (v,)) if type(v) is ParallelTensor else v)
+
+
+def surrogate(name: str) -> Callable[[F], F]:
+    """A composite that only lends its derivatives. NumPy's own function checks the arguments and
+    gives the value, with its dtype and rounding. Host arrays reach the surrogate as tensors."""
+    (function,) = keys_of((name,))[:1]
+
+    def register(model: F) -> F:
+        def both(*args: object, **kwargs: object) -> PyTree:
+            value = function(*constant(args), **constant(kwargs))
+            place = partial(_placed, tensors_in((args, kwargs))[0]._device)
+            try:
+                with np.errstate(all="ignore"):
+                    found = model(*substitute(args, place), **substitute(kwargs, place))
+            except TypeError as error:
+                raise misuse(name, error) from None
+            if type(value) is ParallelTensor:
+                return apply(with_value, (found, value))
+            return rebuild(value, [apply(with_value, pair) for pair in zip(found, value)])
+
+        COMPOSITES[function] = both
+        return model
+
+    return register
+
+
+def _placed(device: BaseParallelDevice, x: object) -> object:
+    return on_device(device, x) if isinstance(x, np.ndarray) else x
 
 
 def widened(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -104,11 +154,43 @@ def same(g: Value) -> Value:
     return g
 
 
+def conj(x: Value) -> Value:
+    """The complex conjugate; of a real array, that array itself."""
+    is_complex = x.dtype.kind == "c" if hasattr(x, "dtype") else type(x) is complex
+    return np.conjugate(x) if is_complex else x
+
+
+def squared(x: Value) -> Value:
+    """The square of the magnitude."""
+    return np.square(x.real) + np.square(x.imag) if x.dtype.kind == "c" else np.square(x)
+
+
+def adjoint(x: Value) -> Value:
+    """The conjugate transpose of each matrix."""
+    return conj(x).mT
+
+
+def by_gradients(function: Callable[..., Value]) -> Callable[..., Value]:
+    """A pullback, from one that takes and gives gradients: the conjugates of cotangents. Formulas
+    for Hermitian and unitary matrices are written in those."""
+
+    def pullback(g: Any, *saved: object) -> Value:
+        gradient = [x if x is None else conj(x) for x in g] if type(g) is list else conj(g)
+        return conj(function(gradient, *saved))
+
+    return pullback
+
+
 def unsupported(what: str) -> GradientError:
     return GradientError(
         f"There is no gradient rule for {what}. Write it with other ops, wrap it in "
         "par.custom_gradient, or, if no gradient should flow there, apply par.stop_gradient first."
     )
+
+
+def refuse_if(flags: Value, text: str) -> None:
+    """For a pullback that would be wrong at some values."""
+    apply_like(flags, complain_if, flags, GradientError, text)
 
 
 def misuse(name: str, error: TypeError) -> TypeError:

@@ -48,16 +48,3 @@ def test_a_tensor_is_free_on_any_thread_once_its_tape_has_closed():
             tape.watch(w := np.asarray(X))
             y = w * w
         assert elsewhere(lambda: y + w).tolist() == [2, 6, 12]
-
-
-@pytest.mark.parametrize("early", [False, True])
-def test_a_write_through_unpack_that_spoils_a_saved_value_is_refused(early):
-    with par.ParallelDevice(2) as device:
-        x, w = device.shard(numpy.arange(4.0)), np.array(1.0)
-        parts = device.unpack(x) if early else None
-        with par.Tape() as tape:
-            tape.watch(w)
-            loss = par.all_reduce((x * w).sum())
-        (parts or device.unpack(x))[1][...] = 0
-        with pytest.raises(TypeError, match="overwritten"):
-            tape.gradient(loss, w)

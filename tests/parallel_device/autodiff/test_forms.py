@@ -3,8 +3,6 @@
 Values are compared with plain NumPy's, and derivatives with finite differences or with known ones.
 """
 
-import re
-
 import ml_dtypes
 import numpy
 import pytest
@@ -12,7 +10,7 @@ import pytest
 import parallel_device as par
 import parallel_device.numpy as np
 from parallel_device import nn
-from tests.parallel_device.autodiff.test_rules import CASES, UFUNCS, inside, listed
+from tests.parallel_device.autodiff.test_rules import UFUNCS, inside, listed
 from tests.support import assert_same
 
 # `a` and `b` are 2 x 3 x 4; `k` is each axis in turn, of length `n`, and `w` has that length.
@@ -104,17 +102,6 @@ def test_nn_on_each_axis(name):
         value = par.vjp(lambda a, axis=axis: getattr(nn, name)(a, axis=axis), SOLIDS[0])[0]
         assert_same(value, right.get(name, numpy.log(total.squeeze(axis))))
         compare(f"nn.{name}(a, axis={axis})", SOLIDS)
-
-
-def test_following_a_value_doesnt_change_it():
-    a, b, v = arguments = inside(1, (3, 3)), inside(2, (3, 3)), inside(3, 3)
-    for code in filter(lambda code: not re.search("empty", code), listed(CASES)):
-
-        def f(a, b, v, np=np, code=code):
-            s = a @ a.T + numpy.diag([1.0, 2, 3])
-            return eval(code, {"np": np, "numpy": numpy, "nn": nn, "a": a, "b": b, "v": v, "s": s})
-
-        assert_same(par.vjp(f, *arguments)[0], f(a, b, v, np=numpy))
 
 
 INF = numpy.inf

@@ -117,8 +117,7 @@ def test_custom_gradients_are_checked_and_go_to_second_order():
         "device.run(abs, x)",
         "device.run(lambda: x * 2)",
         "par.send(x, 0)",
-        "np.median(x)",
-        "np.fft.fft(x)",
+        "np.unique(x)",
         "par.custom_gradient(lambda y: (y * x, print))(x)",
     ],
 )
@@ -132,30 +131,17 @@ def test_nothing_cuts_a_gradient_silently(code):
 @pytest.mark.parametrize(
     "code",
     [
-        "y = np.exp(x); y += 1",
         "y = x * 2; y.reshape(-1)[0] = x[1]",
         "y = np.ones(3); y.T[0] = x[0]",
     ],
 )
-def test_a_write_that_spoils_the_gradient_raises(code):
+def test_a_write_that_a_tape_cant_follow_raises(code):
     def f(x):
         exec(code, space := {"np": np, "x": x})
         return space["y"].sum()
 
-    with pytest.raises(TypeError, match="overwritten|another view"):
+    with pytest.raises(TypeError, match="another view"):
         par.grad(f)(numpy.ones(3))
-
-
-def test_run_spoils_a_saved_value_only_by_writing_it(device):
-    x, w = device.shard(X), np.ones(3)
-    with par.Tape() as tape:
-        tape.watch(w)
-        loss = par.all_reduce((x * w).sum())
-    device.run(abs, x)
-    assert_same(numpy.asarray(tape.gradient(loss, w)), X.sum(0))
-    device.run(lambda x: x.fill(0), x)
-    with pytest.raises(TypeError, match="overwritten"):
-        tape.gradient(loss, w)
 
 
 def test_saved_host_arrays_are_copied_and_ties_share():

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+from scipy import sparse, special
 
 import parallel_device as par
 from parallel_device import nn
@@ -12,6 +13,7 @@ from tests.parallel_device.distributed.layouts import LAYOUTS, assert_matches, c
 from tests.support import assert_same, values
 
 X, W, ROW = values(0, (7, 5)), values(1, (5, 6)), values(2, 5)
+SPARSE = sparse.csr_array(np.tril(values(4, (6, 7))))
 LABELS = np.array([0, 4, 2, 2, 1, 3, 0])
 
 
@@ -42,12 +44,21 @@ np.tril(x) | np.diag(x[1]) | np.broadcast_to(x[2:3], (3, 5)) | np.linalg.inv(x[:
 np.linalg.det(x[:6, :4].reshape(6, 2, 2)) | nn.softmax(x, 0) | nn.logsumexp(x) | nn.relu(x)
 nn.cross_entropy(x, LABELS) | nn.segment_mean(x, LABELS, 5) | written_mirror(x) | x.argmax(0) * x
 np.full_like(x, x[0, 0]) | np.nanmean(x, 0) | np.outer(x[0], x[:, 1]) | x[x > 0] | x[LABELS]
+np.fft.fft2(x) | np.fft.irfftn(np.fft.rfftn(x) ** 2, (7, 5), (0, 1)) | np.fft.fft(x[:, 0], 9)
+np.fft.fftshift(np.fft.ifft(x, axis=0)) | np.var(x * 1j + x[0]) | np.linalg.norm(x * 1j + 1, axis=0)
+np.vdot(x * 1j, x + 1j) | np.vecdot(x + 1j, x * x, axis=0) | np.cumprod(x, 0) | np.median(x, 0)
+np.quantile(x, [0.2, 0.9]) | np.partition(x, 3, 0)[3] | np.cov(x.T) | np.gradient(x, 0.5, axis=0)
+np.trapezoid(x, axis=0) | np.interp(x, np.arange(7) - 3, x[:, 0]) | np.convolve(x[:, 0], x[0])
+np.cross(x[:, :3], x[:, 2:]) | np.kron(x, W) | np.bincount(LABELS, x[:, 1]) | np.linalg.qr(x)[1]
+np.linspace(x[0], 3, 4) | np.select([x > 1, x > 0], [x * x, -x]) | np.linalg.pinv(x[:, :2])
+np.linalg.svd(x[:, :3], False)[1] | np.linalg.lstsq(x[:, :2], x[:, 2])[0] | special.erf(x)
+np.einsum(x, [0, 1], x, [0, 2]) | np.lib.stride_tricks.sliding_window_view(x, 3, 0) | SPARSE @ x
 """
 CODES = cases(FUNCTIONS)
 
 
 def function_of(code):
-    return eval(f"lambda x: {code}", {"nn": nn, **globals()})
+    return eval(f"lambda x: {code}", {"nn": nn, "special": special, **globals()})
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,97 @@
+"""Dataclass instances as nodes of a pytree.
+
+They are rebuilt without calling their class: a `__post_init__` that checks or converts values isn't
+meant for gradients or for one device's pieces.
+"""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import optree
+
+NAMESPACE = "parallel_device"
+
+# Classes of which we have read every field at once. A trace must watch those that no code names too.
+USED_WHOLE: set[type] = set()
+
+_is_record: dict[type, bool] = {}
+_lock = threading.Lock()
+_ABSENT = object()
+
+
+class Extras(dict[str, object]):
+    """An instance's attributes that are neither fields nor arrays. They go along unchanged, and
+    are no part of its structure."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Extras
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return 0
+
+
+def is_record(kind: type) -> bool:
+    """Whether it is a dataclass, and no container or array besides. optree then knows it too."""
+    if (known := _is_record.get(kind)) is None:
+        with _lock:
+            known = dataclasses.is_dataclass(kind) and not (
+                issubclass(kind, tuple | list | dict) or hasattr(kind, "__array__")
+            )
+            if known and kind not in _is_record:
+                optree.register_pytree_node(
+                    kind, taken_apart, functools.partial(_put_together, kind), namespace=NAMESPACE
+                )
+            _is_record[kind] = known
+    return known
+
+
+def known_records() -> list[type]:
+    return [kind for kind, known in list(_is_record.items()) if known]
+
+
+def attributes(record: Any) -> dict[str, Any]:
+    """Its fields that have values, and then whatever else has been set on it."""
+    fields = {f.name: getattr(record, f.name, _ABSENT) for f in dataclasses.fields(record)}
+    found = {name: value for name, value in fields.items() if value is not _ABSENT}
+    for name, value in getattr(record, "__dict__", {}).items():
+        if not isinstance(getattr(type(record), name, None), functools.cached_property):
+            found.setdefault(name, value)
+    return found
+
+
+def leaves_in(
+    nest: Any, opens: Callable[[Any], bool] = lambda record: True, seen: set[int] | None = None
+) -> list[Any]:
+    """Those of a call's arguments, which unlike a pytree may hold themselves."""
+    seen, found = set() if seen is None else seen, []
+    for leaf in optree.tree_leaves(nest):
+        if not (is_record(type(leaf)) and opens(leaf)):
+            found.append(leaf)
+        elif id(leaf) not in seen:
+            seen.add(id(leaf))
+            found += leaves_in(list(attributes(leaf).values()), opens, seen)
+    return found
+
+
+def taken_apart(record: Any) -> tuple[list[Any], tuple[tuple[str, ...], Extras], tuple[str, ...]]:
+    """Its children, what else it takes to rebuild it, and the children's names."""
+    USED_WHOLE.add(type(record))
+    every, fields = attributes(record), record.__dataclass_fields__
+    names = tuple(name for name, x in every.items() if name in fields or hasattr(x, "ndim"))
+    extras = Extras({name: x for name, x in every.items() if name not in names})
+    return [every[name] for name in names], (names, extras), names
+
+
+def made(kind: type, values: Iterable[tuple[str, object]]) -> Any:
+    record: object = object.__new__(kind)
+    for name, value in values:
+        object.__setattr__(record, name, value)
+    return record
+
+
+def _put_together(kind: type, rest: Any, children: Iterable[object]) -> object:
+    names, extras = rest
+    return made(kind, (*zip(names, children), *extras.items()))
