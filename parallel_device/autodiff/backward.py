@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from parallel_device.autodiff.primitives import Value, shapes_of, sum_to
+from parallel_device.autodiff.primitives import shapes_of, sum_to
 from parallel_device.autodiff.recompute import Recomputations
 from parallel_device.autodiff.tape import CotangentForm, Node, Step
 from parallel_device.autodiff.tracker import Edge
@@ -28,7 +28,7 @@ Cotangents = list[ParallelTensor | None]  # None where nothing depends on the va
 Carried: TypeAlias = Any  # a cotangent, in the form in which a pass carries it
 
 
-def _cast(g: Value, dtype: np.dtype) -> Value:
+def _cast(g: Part, dtype: np.dtype) -> Part:
     return (g.real if g.dtype.kind == "c" != dtype.kind else g).astype(dtype)
 
 

@@ -14,7 +14,7 @@ import optree
 
 NAMESPACE = "parallel_device"
 
-# Classes of which we have read every field at once. A trace must watch those that no code names too.
+# Classes whose fields we have read all at once. A trace must watch even those that no code names.
 USED_WHOLE: set[type] = set()
 
 _is_record: dict[type, bool] = {}
@@ -92,6 +92,6 @@ def made(kind: type, values: Iterable[tuple[str, object]]) -> Any:
     return record
 
 
-def _put_together(kind: type, rest: Any, children: Iterable[object]) -> object:
+def _put_together(kind: type, rest: Any, children: Iterable[object]) -> Any:
     names, extras = rest
     return made(kind, (*zip(names, children), *extras.items()))

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -249,11 +248,11 @@ def replicate(device: BaseParallelDevice, nest: PyTree) -> PyTree:
     return on_leaves("replicate", nest, act, device)
 
 
-@dataclass
 class _Whole:
     """A leaf that `unshard` needn't join."""
 
-    array: np.ndarray
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
 
 
 def unshard(device: BaseParallelDevice, nest: PyTree, axis: int) -> PyTree:

@@ -106,13 +106,14 @@ class TracedFunction:
         # Each `device.run` has new local views, and a recording belongs to its device.
         if default.device is LOCAL_VIEW.get():
             return eager()
-        signature = (default.device, optree.tree_structure([args, kwargs]), *map(_leaf_key, leaves))
+        given: PyTree = (args, kwargs)
+        signature = (default.device, optree.tree_structure(given), *map(_leaf_key, leaves))
         hosts = None
         if any(map(is_host_array, leaves)):
             if signature in self._eager:
                 return eager()
             try:
-                hosts = HostArguments((args, kwargs), leaves, default)
+                hosts = HostArguments(given, leaves, default)
             except NotReplayable as reason:
                 self._stay_eager(reason)
                 return eager()

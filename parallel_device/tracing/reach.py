@@ -236,6 +236,7 @@ class Reach:
         """As of any object, a field that no code names may change freely, unless it is tensors."""
         kind = type(slot.value)
         whole = is_hashed_by_value(kind) or kind in USED_WHOLE or self._reflects
+        whole |= "__eq__" in self.words
         for name in slot.expected:
             item = read_attribute(slot.value, name)
             if whole or name in self.attributes or _is_only_tensors(item):

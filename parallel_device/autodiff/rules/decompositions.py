@@ -67,7 +67,7 @@ def _cholesky(out: Value, a: Value, *, upper: bool = False) -> Pullbacks:
 def _idle(*gradients: Value) -> Value:
     """Which of the vectors, in columns, the loss doesn't use. If it uses none, all count as used:
     forward mode probes with zeros."""
-    used = sum((g != 0).sum(-2) for g in gradients) > 0
+    used: Any = sum((g != 0).sum(-2) for g in gradients) > 0
     return ~used & used.any(-1, keepdims=True)
 
 
@@ -249,7 +249,7 @@ def _pinv(
     return [(_pinv_back, a, out, hermitian)]
 
 
-def _lstsq_parts(g: Value, a: Value, b: Value, x: Value, rcond: Value) -> tuple[Value, ...]:
+def _lstsq_parts(g: Value, a: Value, b: Value, x: Value, rcond: Any) -> tuple[Value, ...]:
     """As matrices: the pseudoinverse, and the gradients by the solution and by b - a @ x."""
     a = a.astype(x.dtype)
     if rcond is not None:  # LAPACK's reading of it

@@ -1,7 +1,7 @@
 """Derivatives of numpy.fft. Four transforms have rules, and the others are written with those."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,10 +19,15 @@ from parallel_device.autodiff.rules.table import Pullbacks, composite, conj, rul
 from parallel_device.core.op import primitive
 from parallel_device.core.types import Axis
 
-Norm = str | None
+Norm = Literal["backward", "ortho", "forward", None]
 Transform = Callable[..., Value]
 
-OPPOSITE = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}
+OPPOSITE: dict[Norm, Norm] = {
+    None: "forward",
+    "backward": "forward",
+    "forward": "backward",
+    "ortho": "ortho",
+}
 
 
 def _length(shape: Shape, axis: int, n: int | None = None) -> int:
@@ -107,7 +112,9 @@ def _declare_many(name: str, last: Transform, others: Transform) -> None:
         if s is not None and len(s) != len(axes):
             raise ValueError("Shape and axes have different lengths.")
         sizes = [None] * len(axes) if s is None else s
-        steps = [[others, a.shape[axis] if n == -1 else n, axis] for n, axis in zip(sizes, axes)]
+        steps: list[list[Any]] = [
+            [others, a.shape[axis] if n == -1 else n, axis] for n, axis in zip(sizes, axes)
+        ]
         if steps or last is not others:
             steps[-1][0] = last
         for transform, n, axis in steps if last is np.fft.irfft else reversed(steps):

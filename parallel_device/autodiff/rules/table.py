@@ -154,7 +154,7 @@ def same(g: Value) -> Value:
     return g
 
 
-def conj(x: Value) -> Value:
+def conj(x: Any) -> Any:
     """The complex conjugate; of a real array, that array itself."""
     is_complex = x.dtype.kind == "c" if hasattr(x, "dtype") else type(x) is complex
     return np.conjugate(x) if is_complex else x

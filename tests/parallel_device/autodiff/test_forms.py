@@ -82,7 +82,13 @@ def test_by_keyword_and_with_lists(code):
 
 
 @pytest.mark.parametrize(
-    "code", ["a.prod(initial=2)", "a.mean(where=b > 0.5)", "np.diff(a, append=b)", "a.std(mean=b)"]
+    "code",
+    [
+        "a.prod(initial=2)",
+        "a.mean(where=b > 0.5)",
+        "np.quantile(a, 0.5, weights=b * b, method='inverted_cdf')",
+        "a.std(mean=b)",
+    ],
 )
 def test_an_argument_that_a_rule_doesnt_know_is_refused(code):
     with pytest.raises(TypeError, match="no gradient rule"):

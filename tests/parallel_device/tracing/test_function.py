@@ -58,7 +58,7 @@ def test_a_training_step(device, width):
 def test_every_rule_replays(statement):
     for code in listed(WRITES if statement else CASES):
         f = function_of(code, statement)
-        eager = par.grad(lambda *xs, f=f: f(*xs).sum(), (0, 1, 2))
+        eager = par.grad(lambda *xs, f=f: f(*xs).sum().real, (0, 1, 2))
         traced = counted(eager)
         for arguments in (ARGUMENTS, [1.1 - x for x in ARGUMENTS]):
             for ours, right in zip(traced(*arguments), eager(*arguments)):
@@ -134,15 +134,15 @@ def test_a_name_that_gets_another_tensor_is_seen(device):
         assert int(model()) == int(model()) == weight * factor
 
 
-def test_a_function_that_changes_containers_of_host_arrays_stays_eager():
-    @par.function
+def test_a_replay_changes_containers_of_host_arrays():
+    @counted
     def step(params):
         params["w"][0] = params["w"][0] * 2
 
-    with par.ParallelDevice(2), pytest.warns(UserWarning, match="changes a list or dict"):
-        params = {"w": [numpy.ones(())]}
-        step(params), step(params)
-    assert float(params["w"][0]) == 4
+    inner = [numpy.ones(2)]
+    for _ in range(3):
+        step({"w": inner})
+    assert inner[0].tolist() == [8, 8] and type(inner[0]) is numpy.ndarray and len(step.traces) == 1
 
 
 def test_the_signature_and_the_bounded_cache():
