@@ -4,7 +4,9 @@ BIN := .venv/bin
 OPENMPI := .venv-openmpi/bin
 LONG := .venv-long/bin
 FUSION := parallel_device/tracing/fusion
-SOURCES := pyproject.toml setup.py $(wildcard collectives/csrc/* $(FUSION)/csrc/*)
+EXTENSIONS := collectives/_native parallel_device/core/_dispatch parallel_device/autodiff/_tape \
+    $(FUSION)/_driver
+SOURCES := pyproject.toml setup.py $(wildcard $(addsuffix csrc/*,$(dir $(EXTENSIONS))))
 
 PYTEST := -m pytest -p no:cacheprovider
 # $(call on_ranks,environment,count): the tests that take `ranks` or `device`, under mpiexec.
@@ -44,14 +46,14 @@ test-gpu:
 test-sanitize: .venv/ready
 	rm -rf build/sanitize && mkdir -p build/sanitize
 	cp -r collectives launch parallel_device tests pyproject.toml build/sanitize
-	$(CC) -shared -fPIC -g -O1 -std=gnu11 $(SANITIZE) collectives/csrc/*.c $(INCLUDES) \
-	    -o build/sanitize/collectives/_native$(SUFFIX)
-	$(CC) -shared -fPIC -g -O1 -std=gnu11 $(SANITIZE) $(FUSION)/csrc/*.c $(INCLUDES) -lm \
-	    -o build/sanitize/$(FUSION)/_driver$(SUFFIX)
+	for name in $(EXTENSIONS); do \
+	    $(CC) -shared -fPIC -g -O1 -std=gnu11 $(SANITIZE) $$(dirname $$name)/csrc/*.c $(INCLUDES) \
+	        -lm -o build/sanitize/$$name$(SUFFIX) || exit; done
 	cd build/sanitize && export PYTHONPATH=$$PWD PYTHONMALLOC=malloc \
 	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=1024 \
 	    LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) && \
-	    ../../$(BIN)/python $(PYTEST) tests/collectives/csrc && \
+	    ../../$(BIN)/python $(PYTEST) --quick -m 'not (long or gpu or job)' tests/collectives/csrc \
+	        tests/parallel_device/core tests/parallel_device/autodiff && \
 	    CC="$(CC) $(SANITIZE)" ../../$(BIN)/python $(PYTEST) -m 'not (long or job)' \
 	        tests/$(FUSION)/test_bits.py tests/$(FUSION)/test_groups.py && \
 	    ../../$(call on_ranks,$(BIN),2) tests/collectives && \

@@ -1,29 +1,31 @@
-"""Builds the C extensions. Without a compiler, ranks on one host use MPI, and nothing is fused."""
+"""Builds the C extensions. Without a compiler everything works, more slowly."""
 
 from glob import glob
 
 import numpy
 from setuptools import Extension, setup
 
+
+def extension(name: str, *flags: str) -> Extension:
+    """From the folder csrc beside it."""
+    folder = f"{name.rpartition('.')[0].replace('.', '/')}/csrc"
+    return Extension(
+        name,
+        sources=sorted(glob(f"{folder}/*.c")),
+        depends=sorted(glob(f"{folder}/*.h")),
+        include_dirs=[numpy.get_include()],
+        libraries=["m"],
+        extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", *flags],
+        optional=True,
+    )
+
+
 setup(
     ext_modules=[
-        Extension(
-            "collectives._native",
-            sources=sorted(glob("collectives/csrc/*.c")),
-            depends=sorted(glob("collectives/csrc/*.h")),
-            include_dirs=[numpy.get_include()],
-            extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-ffp-contract=off"],
-            optional=True,
-        ),
-        Extension(
-            "parallel_device.tracing.fusion._driver",
-            sources=sorted(glob("parallel_device/tracing/fusion/csrc/*.c")),
-            depends=sorted(glob("parallel_device/tracing/fusion/csrc/*.h")),
-            include_dirs=[numpy.get_include()],
-            libraries=["m"],
-            extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden"],
-            optional=True,
-        ),
+        extension("collectives._native", "-ffp-contract=off"),
+        extension("parallel_device.core._dispatch"),
+        extension("parallel_device.autodiff._tape"),
+        extension("parallel_device.tracing.fusion._driver"),
         Extension(
             "collectives.runtime._libmpi_name",
             sources=["collectives/runtime/libmpi_name.c"],

@@ -21,7 +21,6 @@ from parallel_device.autodiff.rules.origins import WRITE_RULES
 from parallel_device.autodiff.rules.table import (
     COMPOSITES,
     CONSTANT,
-    KEYWORD_COMPOSITES,
     RULES,
     SEQUENCES,
     TAKE_SEQUENCES,
@@ -92,7 +91,7 @@ def _with_lists_stacked(
     options = {name: value for name, value in kwargs.items() if name != "out"}
     if not any(map(is_data, (*args[kept:], *options.values()))):
         return None
-    stack = COMPOSITES[np.array]
+    stack = COMPOSITES[np.array].function
     stacked = tuple(stack(arg) if is_data(arg) else arg for arg in args[kept:])
     return args[:kept] + stacked, kwargs | {k: stack(v) for k, v in options.items() if is_data(v)}
 
@@ -181,10 +180,10 @@ class Tracker(Layer):
                 return sparse.operator_as_product(op, args, kwargs)
         if (kwargs or len(args) > op.max_readonly_args) and (targets := op.written(args, kwargs)):
             return self._write(below, device, op, args, kwargs, nodes, targets)
-        composite = COMPOSITES.get(op.rule_key) or (kwargs and KEYWORD_COMPOSITES.get(op.rule_key))
-        if nodes and composite:
+        composite = COMPOSITES.get(op.rule_key) if nodes else None
+        if composite and (composite.when is None or composite.when(*args, **kwargs)):
             with setting(LAYERS, (*below, self)):
-                result = _called(op, composite, args, kwargs)
+                result = _called(op, composite.function, args, kwargs)
             if result is not NotImplemented:
                 return result
         if nodes and op.exports:

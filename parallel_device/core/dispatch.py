@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,13 +13,20 @@ import numpy as np
 from collectives.backend import Array, Device, assign, on_gpu, profile, refuse_mask, user_line
 from parallel_device.core import gpu
 from parallel_device.core.arguments import find, substitute
-from parallel_device.core.context import CURRENT, LAYERS, Stack, report_other_thread, setting
+from parallel_device.core.context import (
+    CURRENT,
+    LAYERS,
+    OPEN_SCOPES,
+    Stack,
+    report_other_thread,
+    setting,
+)
 from parallel_device.core.host_transfer import to_host_value
 from parallel_device.core.op import Op
 from parallel_device.core.results import pack_results
 from parallel_device.core.state import PerDevice
-from parallel_device.core.tensor import ParallelTensor, new_tensor, storage_of
-from parallel_device.core.types import WEAK, Args, Kwargs, Part, PyTree, Row
+from parallel_device.core.tensor import ParallelTensor, storage_of
+from parallel_device.core.types import WEAK, Args, Kwargs, PyTree, Row
 
 if TYPE_CHECKING:
     from parallel_device.core.base_device import BaseParallelDevice
@@ -48,50 +54,6 @@ def descend(
     return evaluate(device, op, args, kwargs)
 
 
-def evaluate(device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Most ops take small arrays and numbers, and write nothing. This runs those in the fewest
-    steps, and leaves the rest to `evaluate_general`."""
-    if kwargs or len(args) > op.max_readonly_args:
-        return evaluate_general(device, op, args, kwargs)
-    columns: list[Iterable[object]] = []
-    varying, home = False, None
-    for arg in args:
-        kind = type(arg)
-        if kind is ParallelTensor:
-            parts, storage = arg._parts, arg._storage
-            if arg._scopes:
-                report_other_thread(arg)
-            if home is None:
-                home = arg._device
-            if (
-                arg._device is not home
-                or type(parts[0]) in WEAK
-                or (len(parts) > 1 and parts[0].size + parts[-1].size >= op.threaded_from)
-            ):
-                return evaluate_general(device, op, args, kwargs)
-            varying = varying or arg._varying or (storage is not None and storage.varying)
-            columns.append(parts)
-        elif kind in _ATOMS:
-            columns.append(repeat(arg))
-        elif kind is PerDevice:
-            varying = varying or arg.varying
-            columns.append(arg.values)
-        else:
-            return evaluate_general(device, op, args, kwargs)
-    if home is None or not home.calls_numpy_directly:
-        return evaluate_general(device, op, args, kwargs)
-    results: list[Part] = []
-    try:
-        results.extend(map(op.function, *columns))
-    except Exception as error:
-        home.blame(error, len(results))
-        raise
-    if op.simple and (type(results[0]) is ndarray or isinstance(results[0], np.generic)):
-        return new_tensor(home, results, varying)
-    tensors = [arg for arg in args if type(arg) is ParallelTensor]
-    return pack_results(home, op, results, varying, tensors, ())
-
-
 def device_of(
     found: Sequence[object], device: BaseParallelDevice | None = None
 ) -> BaseParallelDevice:
@@ -108,8 +70,8 @@ def device_of(
     return device or CURRENT.get()  # type: ignore[return-value]
 
 
-def evaluate_general(device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Any op: with keywords, nested arguments, writes, threads, GPUs, or as a collective."""
+def evaluate(device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Run an op below all layers: with any arguments, writes, threads, GPUs, or as a collective."""
     found = find(args, [])
     if kwargs:
         find(kwargs, found)
@@ -290,3 +252,11 @@ def _on_host(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return to_host_value(item, how) if type(item) is ParallelTensor else item
 
     return op.function(*substitute(args, value), **substitute(kwargs, value))
+
+
+# With a compiler, these two take the usual op in C, and leave any other to the `evaluate` above.
+with contextlib.suppress(ImportError):
+    from parallel_device.core import _dispatch
+
+    _dispatch.set_up(ParallelTensor, PerDevice, LAYERS, OPEN_SCOPES, evaluate, pack_results)
+    apply, evaluate = _dispatch.apply, _dispatch.evaluate

@@ -99,9 +99,7 @@ class Op:
     def __post_init__(self) -> None:
         self.rule_key = self.rule_key or self.function
         self.elementwise = bool(self.ufunc and not self.ufunc.signature and self.ufunc.nout == 1)
-        special = (
-            self.collective or self.stateful or self.on_host or self.calls_back or self.varying
-        )
+        special = self.stateful or self.on_host or self.calls_back or self.exports
         if not (special or self.writes_file or self.writes is not None or self.writes_if):
             self.max_readonly_args = 64 if self.out_position is None else self.out_position
 

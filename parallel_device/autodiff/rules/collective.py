@@ -45,6 +45,7 @@ from parallel_device.spmd.communication import (
 )
 from parallel_device.spmd.exact_sum import exact_sum_rows
 
+NONLINEAR = ("prod", "min", "max")
 BACKWARD = Label(note="in a backward pass", undoes=True)
 
 
@@ -76,12 +77,10 @@ def _reduce_gathered(
     return getattr(gathered.astype(accumulator(x.dtype)), op)(0).astype(x.dtype)
 
 
-@composite(ALL_REDUCE)
+@composite(ALL_REDUCE, when=lambda leaves, op, *_: op in NONLINEAR)
 def _nonlinear_all_reduce(
     leaves: list[ParallelTensor], op: str, groups: Groups, *_: object
 ) -> list[Value]:
-    if op not in ("prod", "min", "max"):
-        return NotImplemented
     device = tensors_in(leaves)[0]._device
     return [_reduce_gathered(device, x, op, groups) for x in leaves]
 
@@ -100,7 +99,7 @@ def _piece(shape: Shape, axis: int, count: int, position: int) -> Index:
 
 @composite(REDUCE_SCATTER)
 def _nonlinear_reduce_scatter(x: ParallelTensor, settings: Settings, label: Label) -> Value:
-    if settings["op"] not in ("prod", "min", "max"):
+    if settings["op"] not in NONLINEAR:
         return NotImplemented
     whole = _reduce_gathered(x._device, x, settings["op"], settings["groups"])
     where = _in_group(x._device, settings["groups"])

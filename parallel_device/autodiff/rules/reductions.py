@@ -68,12 +68,10 @@ rule("sum", linear=True)(_linear_reduction(_sum_back))
 rule("mean", linear=True)(_linear_reduction(_mean_back))
 
 
-@composite("sum", for_keywords=True)
+@composite("sum", when=lambda *_, **options: "where" in options or "initial" in options)
 def _masked_sum(
     a: Value, *args: Any, where: Value | bool = True, initial: object = None, **options: Any
 ) -> Value:
-    if where is True and initial is None:
-        return NotImplemented
     total = np.sum(np.where(where, a, 0), *args, **options)
     return total if initial is None else total + initial
 

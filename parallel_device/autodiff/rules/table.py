@@ -60,9 +60,15 @@ class Rule(NamedTuple):
     takes_lists: bool = False
 
 
+class Composite(NamedTuple):
+    """An op written in other ops: for every call, or for those of whose arguments `when` holds."""
+
+    function: Callable[..., Any]
+    when: Callable[..., bool] | None = None
+
+
 RULES: dict[Hashable, Rule] = {}
-COMPOSITES: dict[Hashable, Callable[..., Any]] = {}
-KEYWORD_COMPOSITES: dict[Hashable, Callable[..., Any]] = {}  # needed only for calls with keywords
+COMPOSITES: dict[Hashable, Composite] = {}
 
 
 # How many of their first arguments are sequences of arrays, and not lists that stand for one.
@@ -82,10 +88,9 @@ def rule(*names: Hashable, linear: bool = False, lists: bool = False) -> Callabl
     return register
 
 
-def composite(*names: Hashable, for_keywords: bool = False) -> Callable[[F], F]:
+def composite(*names: Hashable, when: Callable[..., bool] | None = None) -> Callable[[F], F]:
     def register(function: F) -> F:
-        table = KEYWORD_COMPOSITES if for_keywords else COMPOSITES
-        table.update(dict.fromkeys(keys_of(names), function))
+        COMPOSITES.update(dict.fromkeys(keys_of(names), Composite(function, when)))
         return function
 
     return register
@@ -114,7 +119,7 @@ def surrogate(name: str) -> Callable[[F], F]:
                 return apply(with_value, (found, value))
             return rebuild(value, [apply(with_value, pair) for pair in zip(found, value)])
 
-        COMPOSITES[function] = both
+        COMPOSITES[function] = Composite(both)
         return model
 
     return register
@@ -202,4 +207,4 @@ def misuse(name: str, error: TypeError) -> TypeError:
 
 def operand(x: Value | ArrayLike) -> Value:
     """A list of numbers as an array; anything else as it is."""
-    return np.asarray(x) if isinstance(x, (list, tuple)) else x
+    return np.asarray(x) if issubclass(type(x), (list, tuple)) else x

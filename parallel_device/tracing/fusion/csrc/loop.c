@@ -155,18 +155,24 @@ static npy_intp plan_delays(const Loop *loop, char **data, bool *delayed) {
     return lag;
 }
 
-#define COPY_ITEMS(type) \
-    for (npy_intp i = 0; i < n; i++) memcpy(to + i * target.step, from + i * sizeof(type), sizeof(type))
+#define COPY_ITEMS(type)             \
+    for (npy_intp i = 0; i < n; i++) \
+    memcpy(to + i * target.step, from + i * sizeof(type), sizeof(type))
 
 static void write_tile(const Slot *slot, Tile target, const char *from, const Place *place) {
     npy_intp n = slot->per_row ? 1 : place->n, size = slot->itemsize;
     for (npy_intp row = 0; row < place->rows; row++, from += n * size) {
         char *to = target.data + row * target.row;
-        if (target.step == size) memcpy(to, from, (size_t)(n * size));
-        else if (size == 8) COPY_ITEMS(int64_t);
-        else if (size == 4) COPY_ITEMS(int32_t);
-        else if (size == 2) COPY_ITEMS(int16_t);
-        else COPY_ITEMS(int8_t);
+        if (target.step == size)
+            memcpy(to, from, (size_t)(n * size));
+        else if (size == 8)
+            COPY_ITEMS(int64_t);
+        else if (size == 4)
+            COPY_ITEMS(int32_t);
+        else if (size == 2)
+            COPY_ITEMS(int16_t);
+        else
+            COPY_ITEMS(int8_t);
     }
 }
 
@@ -219,8 +225,10 @@ static void reduce_rows(const Stage *stage, const Tile *tiles, npy_intp rows, np
         char *total = tiles[1].data + row * tiles[1].row;
         char *args[3] = {total, values + skipped * steps[1], total};
         const void *start = skipped ? values : (const char *)&stage->initial;
-        if (itemsize == 4) memcpy(total, start, 4);
-        else memcpy(total, start, (size_t)itemsize);
+        if (itemsize == 4)
+            memcpy(total, start, 4);
+        else
+            memcpy(total, start, (size_t)itemsize);
         fetch(ahead, n / 2);
         stage->function(args, &rest, steps, stage->data);
     }
@@ -234,9 +242,12 @@ static bool run_stages(const Loop *loop, const Tile *every, const Place *place, 
     for (const Stage *stage = loop->stages; stage < loop->stages + loop->stage_count; stage++) {
         for (int i = 0; i < stage->count; i++) tiles[i] = every[stage->slots[i]];
         npy_intp n = stage->per_row ? 1 : place->n;
-        if (stage->kind == GENERATED) run_generated(stage, tiles, place->rows, n, loop->stage_count == 1 ? ahead : NULL);
-        else if (stage->kind == CALLED) call_on_tiles(stage, tiles, place->rows, n, ahead);
-        else reduce_rows(stage, tiles, place->rows, n, loop->slots[stage->slots[1]].itemsize, ahead);
+        if (stage->kind == GENERATED)
+            run_generated(stage, tiles, place->rows, n, loop->stage_count == 1 ? ahead : NULL);
+        else if (stage->kind == CALLED)
+            call_on_tiles(stage, tiles, place->rows, n, ahead);
+        else
+            reduce_rows(stage, tiles, place->rows, n, loop->slots[stage->slots[1]].itemsize, ahead);
         raised = raised || (watched && fetestexcept(watched));
     }
     return raised;
@@ -244,8 +255,8 @@ static bool run_stages(const Loop *loop, const Tile *every, const Place *place, 
 
 /* Calls `explain` with the loads' tiles, as arrays that are valid only during that call, and adds
  * its result to `found`. */
-static bool explain_tile(const Loop *loop, const Tile *tiles, const Place *place,
-                         PyObject *explain, PyObject *found) {
+static bool explain_tile(const Loop *loop, const Tile *tiles, const Place *place, PyObject *explain,
+                         PyObject *found) {
     PyObject *arrays = PyList_New(0), *result = NULL;
     for (int s = 0; arrays && loop->slots[s].role == LOAD; s++) {
         npy_intp shape[2] = {place->rows, place->n}, strides[2] = {tiles[s].row, tiles[s].step};
@@ -294,7 +305,8 @@ static int run_tiles(const Loop *loop, char **data, const bool *delayed, npy_int
             look_ahead(loop, data, &next, &ahead);
             if (run_stages(loop, tiles, &place, watched, &ahead) && !failed) {
                 if (thread) PyEval_RestoreThread(thread);
-                failed = !explain_tile(loop, tiles, &place, explain, found); /* the writes still finish */
+                failed = !explain_tile(loop, tiles, &place, explain,
+                                       found); /* the writes still finish */
                 if (thread) thread = PyEval_SaveThread();
                 feclearexcept(FE_ALL_EXCEPT);
             }

@@ -34,7 +34,8 @@ static void *take(int index) {
     return data;
 }
 
-/* Counts a buffer of this size as in use. Returns a kept one, if that is wanted and there is one. */
+/* Counts a buffer of this size as in use. Returns a kept one, if that is wanted and there is one.
+ */
 static void *claim(size_t size, bool wanted) {
     void *data = NULL;
     if (size < KEPT_FROM) return NULL;

@@ -1,0 +1,255 @@
+/* parallel_device.core._dispatch: `apply` and `evaluate` for the usual op.
+ *
+ * That takes tensors, numbers and containers of those, writes nothing, and is too small for
+ * threads. Any other goes to the `evaluate` of dispatch.py, which gives the same result for every
+ * op.
+ */
+#include "objects.h"
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <numpy/arrayobject.h>
+
+// clang-format off
+#define NAMES(X) \
+    X(_device) X(_parts) X(_scopes) X(_storage) X(_varying) X(blame) X(calls_numpy_directly) \
+    X(collective) X(count) X(function) X(handle) X(layer) X(max_readonly_args) X(no_alias) \
+    X(opaque) X(out) X(simple) X(threaded_from) X(values) X(varying)
+// clang-format on
+NAMES(DECLARE)
+
+static PyObject *Tensor, *PerDevice, *LAYERS, *OPEN_SCOPES, *evaluate_general, *pack_results,
+    *EMPTY;
+
+#define DEEPEST 8
+
+/* What the arguments hold. */
+typedef struct {
+    PyObject *device; /* borrowed */
+    PyObject *tensors;
+    bool varying;
+    double elements;
+} Found;
+
+static bool is_watched_from_another_thread(PyObject *tensor) {
+    OWNED scopes = GET(tensor, _scopes);
+    OWNED open = NULL;
+    if (!scopes || !PyTuple_Check(scopes)) return true;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(scopes); i++) {
+        if (!open && PyContextVar_Get(OPEN_SCOPES, NULL, &open) < 0) return true;
+        PyObject *scope = PyTuple_GET_ITEM(scopes, i);
+        if (PySequence_Contains(open, scope) != 1 && IS_SET(scope, layer)) return true;
+    }
+    return false;
+}
+
+static bool scan_tensor(PyObject *tensor, Found *found) {
+    OWNED device = GET(tensor, _device);
+    OWNED storage = device ? GET(tensor, _storage) : NULL;
+    OWNED parts = storage ? GET(tensor, _parts) : NULL;
+    if (!parts || !PyList_Check(parts) || (found->device && found->device != device)) return false;
+    found->device = device;
+    found->varying |= IS_SET(tensor, _varying) || (storage != Py_None && IS_SET(storage, varying));
+    npy_intp largest = 1;
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(parts); i++) {
+        PyObject *part = PyList_GET_ITEM(parts, i);
+        if (PyArray_Check(part)) largest = Py_MAX(largest, PyArray_SIZE((PyArrayObject *)part));
+    }
+    found->elements += largest;
+    return !PyErr_Occurred() && !is_watched_from_another_thread(tensor) &&
+           PyList_Append(found->tensors, tensor) == 0;
+}
+
+/* Whether the short path can take this argument. */
+static bool scan(PyObject *x, Found *found, int depth) {
+    if (Py_IS_TYPE(x, (PyTypeObject *)Tensor)) return scan_tensor(x, found);
+    if (Py_IS_TYPE(x, (PyTypeObject *)PerDevice)) {
+        found->varying |= IS_SET(x, varying);
+        return !PyErr_Occurred();
+    }
+    if (PySlice_Check(x)) {
+        PySliceObject *slice = (PySliceObject *)x;
+        return is_atom(slice->start) && is_atom(slice->stop) && is_atom(slice->step);
+    }
+    if (!is_sequence(x)) return is_atom(x) || PyArray_DescrCheck(x) || PyArray_IsScalar(x, Number);
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(x); i++) {
+        PyObject *item = PySequence_Fast_GET_ITEM(x, i);
+        if (depth > DEEPEST || (PyList_Check(x) && PyType_Check(item))) return false;
+        if (!scan(item, found, depth + 1)) return false;
+    }
+    return true;
+}
+
+/* Component `index` of an argument that `scan` has taken. */
+static PyObject *part_at(PyObject *x, Py_ssize_t index) {
+    bool is_tensor = Py_IS_TYPE(x, (PyTypeObject *)Tensor);
+    if (is_tensor || Py_IS_TYPE(x, (PyTypeObject *)PerDevice)) {
+        OWNED parts = is_tensor ? GET(x, _parts) : GET(x, values);
+        return parts ? PySequence_GetItem(parts, index) : NULL;
+    }
+    if (!is_sequence(x)) return Py_NewRef(x);
+    Py_ssize_t count = PySequence_Fast_GET_SIZE(x);
+    OWNED own = PyList_Check(x) ? PyList_New(count) : PyTuple_New(count);
+    for (Py_ssize_t i = 0; own && i < count; i++) {
+        OWNED item = PySequence_GetItem(x, i);
+        if (!item || !(PySequence_Fast_ITEMS(own)[i] = part_at(item, index))) return NULL;
+    }
+    return Py_XNewRef(own);
+}
+
+static PyObject *keywords_at(PyObject *kwargs, Py_ssize_t index) {
+    OWNED own = PyDict_New();
+    PyObject *key, *value;
+    for (Py_ssize_t at = 0; own && PyDict_Next(kwargs, &at, &key, &value);) {
+        OWNED part = part_at(value, index);
+        if (!part || PyDict_SetItem(own, key, part) < 0) return NULL;
+    }
+    return Py_XNewRef(own);
+}
+
+static void blame(PyObject *device, Py_ssize_t index) {
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) return;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    OWNED position = PyLong_FromSsize_t(index);
+    OWNED none = position ? CALL_METHOD(device, blame, error, position) : NULL;
+    PyErr_Restore(type, error, traceback);
+}
+
+/* What the op gives on each component. */
+static PyObject *compute(PyObject *device, Py_ssize_t count, PyObject *op, PyObject *args,
+                         PyObject *kwargs) {
+    bool collective = IS_SET(op, collective);
+    OWNED function = PyErr_Occurred() ? NULL : GET(op, function);
+    OWNED each = function ? PyList_New(count) : NULL;
+    for (Py_ssize_t index = 0; each && index < count; index++) {
+        OWNED row = part_at(args, index);
+        OWNED named = row && PyDict_GET_SIZE(kwargs) ? keywords_at(kwargs, index) : NULL;
+        if (PyErr_Occurred()) return NULL;
+        PyObject *result = collective ? Py_NewRef(row) : PyObject_Call(function, row, named);
+        if (!result) return blame(device, index), NULL;
+        PyList_SET_ITEM(each, index, result);
+    }
+    return each && collective ? CALL(function, device, each) : Py_XNewRef(each);
+}
+
+static PyObject *new_tensor(PyObject *device, PyObject *parts, PyObject *varying) {
+    OWNED tensor = allocate(Tensor);
+    if (!tensor || SET(tensor, _parts, parts) < 0 || SET(tensor, _device, device) < 0 ||
+        SET(tensor, _varying, varying) < 0 || SET(tensor, _storage, Py_None) < 0 ||
+        SET(tensor, _scopes, EMPTY) < 0)
+        return NULL;
+    return Py_NewRef(tensor);
+}
+
+static bool is_array(PyObject *x) { return PyArray_CheckExact(x) || PyArray_IsScalar(x, Generic); }
+
+static bool has_only_arrays(PyObject *sequence) {
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sequence); i++)
+        if (!is_array(PySequence_Fast_GET_ITEM(sequence, i))) return false;
+    return true;
+}
+
+/* A tensor of one component for each array. */
+static PyObject *new_tensors(PyObject *device, PyObject *arrays, PyObject *varying) {
+    Py_ssize_t count = PySequence_Fast_GET_SIZE(arrays);
+    OWNED tensors = PyList_Check(arrays) ? PyList_New(count) : PyTuple_New(count);
+    for (Py_ssize_t i = 0; tensors && i < count; i++) {
+        OWNED parts = Py_BuildValue("[O]", PySequence_Fast_GET_ITEM(arrays, i));
+        if (!parts || !(PySequence_Fast_ITEMS(tensors)[i] = new_tensor(device, parts, varying)))
+            return NULL;
+    }
+    return Py_XNewRef(tensors);
+}
+
+static PyObject *packed(PyObject *op, PyObject *args, PyObject *results, Found *found) {
+    OWNED rule = GET(op, varying);
+    if (!rule) return NULL;
+    OWNED varying =
+        rule == Py_None ? PyBool_FromLong(found->varying) : PyObject_Call(rule, args, NULL);
+    if (!varying) return NULL;
+    if (PyList_CheckExact(results) && PyList_GET_SIZE(results) && !IS_SET(op, opaque)) {
+        PyObject *first = PyList_GET_ITEM(results, 0);
+        bool alone = PyList_GET_SIZE(results) == 1 && IS_SET(op, no_alias);
+        if (first == Py_None) Py_RETURN_NONE;
+        if (is_array(first) && (alone || IS_SET(op, simple)))
+            return new_tensor(found->device, results, varying);
+        if (alone && is_sequence(first) && has_only_arrays(first))
+            return new_tensors(found->device, first, varying);
+    }
+    if (PyErr_Occurred()) return NULL;
+    return CALL(pack_results, found->device, op, results, varying, found->tensors, EMPTY);
+}
+
+static bool is_usual(PyObject *op, PyObject *args, PyObject *kwargs, Found *found) {
+    if (!PyTuple_CheckExact(args) || !PyDict_CheckExact(kwargs) ||
+        PyTuple_GET_SIZE(args) > NUMBER(op, max_readonly_args) || !scan(args, found, 0))
+        return false;
+    PyObject *key, *value;
+    for (Py_ssize_t at = 0; PyDict_Next(kwargs, &at, &key, &value);)
+        if (!PyUnicode_Check(key) || !PyUnicode_Compare(key, name_out) || !scan(value, found, 0))
+            return false;
+    return found->device && IS_SET(found->device, calls_numpy_directly);
+}
+
+static PyObject *evaluated(PyObject *device, PyObject *op, PyObject *args, PyObject *kwargs) {
+    OWNED tensors = PyList_New(0);
+    if (!tensors) return NULL;
+    Found found = {.device = device == Py_None ? NULL : device, .tensors = tensors};
+    if (is_usual(op, args, kwargs, &found)) {
+        Py_ssize_t count = (Py_ssize_t)NUMBER(found.device, count);
+        if (count == 1 || found.elements < NUMBER(op, threaded_from) || IS_SET(op, collective)) {
+            OWNED results =
+                PyErr_Occurred() ? NULL : compute(found.device, count, op, args, kwargs);
+            return results ? packed(op, args, results, &found) : NULL;
+        }
+    }
+    return PyErr_Occurred() ? NULL : CALL(evaluate_general, device, op, args, kwargs);
+}
+
+/* evaluate(device, op, args, kwargs) */
+static PyObject *evaluate(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
+    if (count != 4) return PyErr_Format(PyExc_TypeError, "evaluate takes four arguments");
+    return evaluated(given[0], given[1], given[2], given[3]);
+}
+
+static PyObject *NO_KWARGS;
+
+static PyObject *apply(PyObject *Py_UNUSED(module), PyObject *given, PyObject *named) {
+    static char *names[] = {"op", "args", "kwargs", "device", NULL};
+    PyObject *op, *args, *kwargs = NO_KWARGS, *device = Py_None;
+    if (!PyArg_ParseTupleAndKeywords(given, named, "OO|OO", names, &op, &args, &kwargs, &device))
+        return NULL;
+    OWNED layers = NULL;
+    if (PyContextVar_Get(LAYERS, NULL, &layers) < 0) return NULL;
+    Py_ssize_t count = PyTuple_Size(layers);
+    if (count <= 0) return count ? NULL : evaluated(device, op, args, kwargs);
+    OWNED below = PyTuple_GetSlice(layers, 0, count - 1);
+    PyObject *top = PyTuple_GET_ITEM(layers, count - 1);
+    return below ? CALL_METHOD(top, handle, below, device, op, args, kwargs) : NULL;
+}
+
+/* Call it first, with what the statics at the top of this file name, in order. */
+static PyObject *set_up(PyObject *Py_UNUSED(module), PyObject *args) {
+    if (!PyArg_ParseTuple(args, "O!O!O!O!OO", &PyType_Type, &Tensor, &PyType_Type, &PerDevice,
+                          &PyContextVar_Type, &LAYERS, &PyContextVar_Type, &OPEN_SCOPES,
+                          &evaluate_general, &pack_results))
+        return NULL;
+    Py_INCREF(args); /* for good */
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {{"apply", _PyCFunction_CAST(apply), METH_VARARGS | METH_KEYWORDS},
+                                  {"evaluate", _PyCFunction_CAST(evaluate), METH_FASTCALL},
+                                  {"set_up", set_up, METH_VARARGS},
+                                  {NULL}};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_size = -1, .m_methods = functions,
+                                        .m_name = "parallel_device.core._dispatch"};
+
+PyMODINIT_FUNC PyInit__dispatch(void) {
+    import_array();
+    NAMES(INTERN)
+    if (!(EMPTY = PyTuple_New(0)) || !(NO_KWARGS = PyDict_New())) return NULL;
+    return PyModule_Create(&definition);
+}
