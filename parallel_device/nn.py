@@ -51,6 +51,8 @@ def _call(op: Op, *args: object) -> Any:
 
 
 def _array(x: ArrayLike) -> Value:
+    if type(x) is ParallelTensor:
+        return x
     refuse_mask(x)
     if hasattr(x, "ndim"):
         return x

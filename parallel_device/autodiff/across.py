@@ -7,7 +7,9 @@ A distributed target is one array, so one copy of each piece is seeded, with 1.
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache, lru_cache, partial
+from itertools import zip_longest
+from operator import attrgetter
 
 import numpy as np
 
@@ -33,6 +35,9 @@ from parallel_device.spmd.communication import ALL_REDUCE
 
 MOST_SAMPLED = 12  # tensors
 PICKS = 4  # values from each
+SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+
+_dtype = attrgetter("dtype")
 
 REPLICATED_TARGET: ContextVar[bool] = ContextVar("a replicated target's pass", default=False)
 
@@ -54,8 +59,7 @@ def sample(values: list[Part], dtype: np.dtype, rank: int, size: int, local: Dev
             return table.reshape(size, -1)
     row: list[float] = []
     for x in values:
-        x = x.real
-        if (last := getattr(x, "size", 1) - 1) > 0:
+        if (last := getattr(x := x.real, "size", 1) - 1) > 0:
             item = x.item
             row += (item(0), item(last // 3), item(last - last // 3), item(last))
         else:
@@ -102,34 +106,49 @@ def _precision(dtype: np.dtype) -> float:
     return 2.0**-7 if dtype.kind == "V" else float(np.finfo(dtype).eps)
 
 
-def _summed(
-    device: BaseParallelDevice,
-    targets: Sequence[Target],
-    sources: Sequence[Source],
-    shares: Cotangents,
-) -> Cotangents:
+@lru_cache(256)
+def _names(replicated: tuple[int, ...], with_target: bool) -> tuple[list[int], tuple[str, ...]]:
+    """Which of the target (-1) and these sources are sampled, and what errors call them."""
+    picks = [-1] * with_target + list(replicated)
+    if len(picks) > MOST_SAMPLED:
+        picks = [picks[i * (len(picks) - 1) // (MOST_SAMPLED - 1)] for i in range(MOST_SAMPLED)]
+    return picks, tuple("the target" if i < 0 else f"source {i}" for i in picks)
+
+
+@lru_cache(256)
+def _paths(chosen: tuple[int, ...], with_sample: bool) -> tuple[str, ...]:
+    return (*(f"source {i}" for i in chosen), *["a sample"] * with_sample)
+
+
+def _summed(target: Followed, sources: Sequence[Source], shares: Cotangents) -> Cotangents:
     """Sum the replicated sources' shares, in one message that also carries the sample."""
-    replicated = {i: x for i, (x, _) in enumerate(sources) if local_of(x).replicated}
-    chosen = [i for i in replicated if shares[i] is not None]
-    leaves = [share for i in chosen if (share := shares[i]) is not None]
-    paths = [f"source {i}" for i in chosen]
-    named = [("the target", y) for y, _, _ in targets[:1] if local_of(y).replicated]
-    named += [(f"source {i}", x) for i, x in replicated.items()]
-    guarded = named and device.comm.process_count > 1  # in one process, a host value is one object
+    device, values = target._device, [x for x, _ in sources]
+    replicated, chosen, leaves = [], [], []
+    for index, (x, share) in enumerate(zip(values, shares)):
+        if type(x) is ParallelTensor and x.replicated:
+            replicated.append(index)
+            if share is not None:
+                chosen.append(index)
+                leaves.append(share)
+        else:
+            shares[index] = _own(share, True)
+    picks, names = _names(tuple(replicated), type(target) is ParallelTensor)
+    guarded = bool(picks) and device.comm.process_count > 1  # else a host value is one object
     if guarded:
-        if len(named) > MOST_SAMPLED:
-            named = [named[i * (len(named) - 1) // (MOST_SAMPLED - 1)] for i in range(MOST_SAMPLED)]
-        names, values = zip(*named)
-        dtype = np.dtype(np.float32 if leaves and leaves[0].dtype.itemsize <= 4 else np.float64)
+        sampled = list(map([*values, target].__getitem__, picks))
+        dtype = SINGLE if leaves and leaves[0].dtype.itemsize <= 4 else DOUBLE
         where = PerDevice(list(device.local_ids)), device.size, PerDevice(device.local_devices)
-        leaves.append(apply(sample, (list(values), dtype, *where)))
-        paths.append("a sample")
-    totals = apply(ALL_REDUCE, (leaves, "sum", None, tuple(paths), "a gradient")) if leaves else []
-    if guarded:
-        precision = max(_precision(x) for x in {dtype, *(value.dtype for value in values)})
-        apply(verify_sample, (totals[-1], names, precision))
-    summed = dict(zip(chosen, totals))
-    return [summed[i] if i in summed else _own(g, True) for i, g in enumerate(shares)]
+        leaves.append(apply(sample, (sampled, dtype, *where)))
+    if leaves:
+        totals = apply(
+            ALL_REDUCE, (leaves, "sum", None, _paths(tuple(chosen), guarded), "a gradient")
+        )
+        for index, total in zip(chosen, totals):
+            shares[index] = total
+        if guarded:
+            precision = max(map(_precision, {dtype, *map(_dtype, sampled)}))
+            apply(verify_sample, (totals[-1], names, precision))
+    return shares
 
 
 def _own(g: ParallelTensor | None, varying: bool) -> ParallelTensor | None:
@@ -148,25 +167,31 @@ def _seed(y: Followed, g: ParallelTensor | None) -> ParallelTensor:
 
 
 def _finished(g: ParallelTensor, x: Followed) -> Followed:
-    total = summed_shares(g, x) if type(x) is DistributedArray else g
-    return conj(total) if total.dtype == x.dtype else total.astype(x.dtype)
+    total, dtype = summed_shares(g, x) if type(x) is DistributedArray else g, x.dtype
+    if dtype.kind == "c":
+        return conj(total)
+    return total.astype(dtype) if dtype.itemsize == 2 else total
 
 
 def gradients(
     targets: Sequence[Target], sources: Sequence[Source], last: bool
 ) -> list[Followed | None]:
     """Each source's gradient, None if it is unconnected. `last` lets the tape be freed."""
-    totals: Cotangents = [None] * len(sources)
-    kinds = [[t for t in targets if is_one_value(t[0]) is flag] for flag in (True, False)]
-    for replicated, group in zip((True, False), kinds):
-        if not group:
-            continue
-        seeds = [(node, _seed(y, g)) for y, node, g in group if node]
+    groups: dict[bool, list[Target]] = {}
+    for target in targets:
+        groups.setdefault(is_one_value(target[0]), []).append(target)
+    totals: Cotangents = []
+    wanted = [node for _, node in sources]
+    for replicated in sorted(groups, reverse=True):
+        seeds = [(node, _seed(y, g)) for y, node, g in groups[replicated] if node]
         with setting(REPLICATED_TARGET, replicated):
-            shares = backward(seeds, [node for _, node in sources], last and not all(kinds))
+            shares = backward(seeds, wanted, last and len(groups) == 1)
         if replicated:
-            shares = _summed(group[0][0]._device, group, sources, shares)
+            shares = _summed(groups[True][0][0], sources, shares)
         else:
             shares = [_own(g, True) for g in shares]
-        totals = [a if b is None else b if a is None else a + b for a, b in zip(totals, shares)]
-    return [g if g is None else _finished(g, x) for g, (x, _) in zip(totals, sources)]
+        if totals:
+            shares = [a if b is None else b if a is None else a + b for a, b in zip(totals, shares)]
+        totals = shares
+    found = zip_longest(totals, sources)
+    return [g if g is None else _finished(g, x) for g, (x, _) in found]

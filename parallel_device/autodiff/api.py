@@ -38,7 +38,7 @@ def _require_slope(x: Followed, what: str) -> Followed:
 
 
 def _require_real(x: Followed, what: str) -> None:
-    if _require_slope(x, what).dtype.kind == "c":
+    if x.dtype.kind != "f" and _require_slope(x, what).dtype.kind == "c":
         raise GradientError(
             f"{what} must be real, but has dtype {x.dtype}. Take .real or abs() of it, or use "
             "par.vjp."
@@ -127,6 +127,9 @@ def _like(x: Followed, local: ParallelTensor) -> Followed:
 
 def _source(default: DefaultDevice, value: object) -> Followed:
     """A tensor of its own, so that the same one closed over or passed twice is told apart."""
+    if type(value) is ParallelTensor and type(part := value._parts[0]) is np.ndarray:
+        if part.dtype.kind == "f" and not default.plain:  # the usual case, in the fewest steps
+            return apply(alias, (value,))
     if type(value) is DistributedArray and LOCAL_VIEW.get() is None:
         local = apply(
             alias, (followed_part(_require_slope(value, "An argument to differentiate by")),)
@@ -155,7 +158,7 @@ class _Recording:
         chosen: Sequence[int],
         has_aux: bool,
     ) -> None:
-        leaves, self.inputs = pytree.flatten(tuple(args[i] for i in chosen))
+        leaves, self.inputs = pytree.flatten(tuple(map(args.__getitem__, chosen)))
         placed = ParallelTensor in map(type, leaves)
         self.default = default = DefaultDevice(leaves if placed else leaves_in((args, kwargs)))
         recorder, own = Recorder(), list(args)
@@ -164,7 +167,8 @@ class _Recording:
             self.sources = [(tensor, recorder.source(local_of(tensor))) for tensor in tensors]
             for position, value in zip(chosen, self.inputs.build(tensors)):
                 own[position] = value
-            with recorder.scope.opened(recorder):
+            try:
+                recorder.scope.open(recorder)
                 result = f(*own, **kwargs)
                 if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                     raise TypeError("With has_aux=True, the function must return (value, aux).")
@@ -172,27 +176,46 @@ class _Recording:
                 leaves, self.outputs = pytree.flatten(self.value)
                 outputs, below = [as_followed(default, y) for y in leaves], LAYERS.get()[:-1]
                 self.targets = [(y, recorder.node_of(followed_part(y), below)) for y in outputs]
+            finally:
+                recorder.scope.close()
 
     def pull(self, cotangents: Sequence[ParallelTensor | None], last: bool) -> PyTree:
         targets = [
             (y, node, g) for (y, node), g in zip(self.targets, cotangents) if has_slope(y.dtype)
         ]
-        varying = not all(is_one_value(y) for y, _, _ in targets)
         with self.default.entered():
             found = gradients(targets, self.sources, last)
-            filled = [
-                _zeros(x, varying) if g is None else g for g, (x, _) in zip(found, self.sources)
-            ]
-        return self.default.results(self.inputs.build(filled))
+            for index, g in enumerate(found):
+                if g is None:
+                    varying = not all(is_one_value(y) for y, _, _ in targets)
+                    found[index] = _zeros(self.sources[index][0], varying)
+        return self.default.results(self.inputs.build(found))
 
 
 def _positions(argnums: PyTree, count: int) -> list[int]:
+    if type(argnums) is int and 0 <= argnums < count:
+        return [argnums]
     chosen = [argnums] if isinstance(argnums, int) else list(argnums)
     if not all(isinstance(i, int) and -count <= i < count for i in chosen):
         raise TypeError(f"argnums is {argnums!r}, but the call has {count} positional arguments.")
     if len({i % count for i in chosen}) < len(chosen):
         raise ValueError(f"argnums names an argument twice: {argnums!r}.")
     return chosen
+
+
+def _value_and_grad(
+    f: Function, argnums: int | Sequence[int], has_aux: bool, args: Args, kwargs: Kwargs
+) -> tuple[PyTree, PyTree]:
+    call = _Recording(f, args, kwargs, _positions(argnums, len(args)), has_aux)
+    if call.outputs.spec is not None or call.targets[0][0].ndim:
+        raise TypeError(
+            "A gradient needs a function that returns one scalar. Sum the result, use "
+            "has_aux=True for extra values, or use par.vjp."
+        )
+    _require_real(call.targets[0][0], "The function's value")
+    grads = call.pull([None], last=True)
+    value = call.default.results((call.value, call.aux) if has_aux else call.value)
+    return value, grads[0] if isinstance(argnums, int) else grads
 
 
 def value_and_grad(
@@ -203,32 +226,20 @@ def value_and_grad(
     With `has_aux`, `f` returns (value, aux), and the result is ((value, aux), gradient).
     """
 
-    @functools.wraps(f)
     def differentiated(*args: object, **kwargs: object) -> PyTree:
-        call = _Recording(f, args, kwargs, _positions(argnums, len(args)), has_aux)
-        if call.outputs.spec is not None or call.targets[0][0].ndim:
-            raise TypeError(
-                "A gradient needs a function that returns one scalar. Sum the result, use "
-                "has_aux=True for extra values, or use par.vjp."
-            )
-        _require_real(call.targets[0][0], "The function's value")
-        grads = call.pull([None], last=True)
-        value = call.default.results((call.value, call.aux) if has_aux else call.value)
-        return value, grads[0] if isinstance(argnums, int) else grads
+        return _value_and_grad(f, argnums, has_aux, args, kwargs)
 
-    return differentiated
+    return functools.update_wrapper(differentiated, f)
 
 
 def grad(f: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """As `value_and_grad`, without the value: it returns the gradient, or (gradient, aux)."""
-    both = value_and_grad(f, argnums, has_aux)
 
-    @functools.wraps(f)
     def differentiated(*args: object, **kwargs: object) -> PyTree:
-        value, grads = both(*args, **kwargs)
+        value, grads = _value_and_grad(f, argnums, has_aux, args, kwargs)
         return (grads, value[1]) if has_aux else grads
 
-    return differentiated
+    return functools.update_wrapper(differentiated, f)
 
 
 def _direction(default: DefaultDevice, value: Any, like: Followed, what: str) -> ParallelTensor:

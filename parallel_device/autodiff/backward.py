@@ -4,28 +4,31 @@ It carries the transposes of derivatives, so a complex value's cotangent is the 
 gradient, and no holomorphic op's rule has a conjugate in it.
 """
 
+import contextlib
 import heapq
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from parallel_device.autodiff.primitives import shapes_of, sum_to
 from parallel_device.autodiff.recompute import Recomputations
+from parallel_device.autodiff.rules.collective import for_equal_cotangents
 from parallel_device.autodiff.tape import CotangentForm, Node, Step
-from parallel_device.autodiff.tracker import Edge
+from parallel_device.autodiff.tracker import Edge, Tracker
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LAYERS, setting
 from parallel_device.core.dispatch import apply, parts_at
-from parallel_device.core.state import PerDevice
+from parallel_device.core.primitives import alias
 from parallel_device.core.tensor import ParallelTensor, new_tensor
 from parallel_device.core.types import WEAK, Part, PyTree, Row
 from parallel_device.distributed.agreement import agreed, is_strict
 
 Cotangents = list[ParallelTensor | None]  # None where nothing depends on the value
 Carried: TypeAlias = Any  # a cotangent, in the form in which a pass carries it
+
+_LOCAL_STEP = Step(alias, [], several=True)  # stands for a collective that needn't be made
 
 
 def _cast(g: Part, dtype: np.dtype) -> Part:
@@ -83,7 +86,9 @@ class Pass:
         else:
             self._call_pullbacks(edges, g)
 
-    def run(self, found: dict[Step, Cotangents], last: bool) -> None:
+    def run(self, found: dict[Step, Cotangents], last: bool, equal: bool) -> None:
+        """With `equal`, all devices have the same seeds, and so the same cotangents until the first
+        step that knows of devices. If that is the loss's all-reduce, it needn't communicate."""
         queue, pending, recomputed = self._queue, self._pending, None
         while queue:
             step = heapq.heappop(queue)[1]
@@ -94,6 +99,11 @@ class Pass:
                 recomputed = recomputed or Recomputations()
                 recomputed.enter(step.region)
                 edges = step.edges_with(recomputed.value_of) if step.region else edges
+            if equal and (step.op.varying or step.op.collective or step.op.user_backward):
+                equal = False
+                if edges and (pullback := for_equal_cotangents(edges[0][0], self._device.size)):
+                    self._pull(_LOCAL_STEP, [(pullback, edges[0][1])], cotangents)
+                    edges = []
             if edges:
                 self._pull(step, edges, cotangents)
             if last:
@@ -129,26 +139,10 @@ class ArrayPass(Pass):
         count, gs = device.count, cotangents[0]
         if step.several:
             gs = [[parts and parts[i] for parts in cotangents] for i in range(count)]
-        for pullback, node in edges:
-            columns: list[Any] = [gs]
-            for value in pullback[1:]:
-                kind = type(value)
-                if kind is ParallelTensor:
-                    columns.append(value._parts)
-                elif kind is PerDevice:
-                    columns.append(value.values)
-                elif kind in WEAK or value is None:
-                    columns.append(repeat(value))
-                else:
-                    columns.append([parts_at(value, index, []) for index in range(count)])
-            if count == 1:
-                pulled = list(map(pullback[0], *columns))
-            else:
-                rows = list(zip(*columns))
-                size = sum(x.size for x in rows[0] if type(x) is np.ndarray)
-                pulled = device.on_each(
-                    partial(_call_row, pullback[0], rows), size >= op.threaded_from
-                )
+        for (function, *saved), node in edges:
+            rows = [(g, *parts_at(saved, index, [])) for index, g in enumerate(gs)]
+            size = sum(x.size for x in rows[0] if type(x) is np.ndarray)
+            pulled = device.on_each(partial(_call_row, function, rows), size >= op.threaded_from)
             if type(node) is not list:
                 if pulled[0] is not None:
                     self._add_parts(node, pulled)
@@ -156,6 +150,12 @@ class ArrayPass(Pass):
             for item, parts in zip(node, zip(*pulled)):
                 if item is not None and parts[0] is not None:
                     self._add_parts(item, list(parts))
+
+
+with contextlib.suppress(ImportError):  # with a compiler, one component's steps are taken in C
+    from parallel_device.autodiff import _tape
+
+    ArrayPass._pull = _tape.pull_method(heapq.heappush, parts_at, ArrayPass._pull)  # type: ignore[method-assign]
 
 
 def _call_row(function: Callable[..., PyTree], rows: list[Row], index: int) -> PyTree:
@@ -174,8 +174,14 @@ def backward(
         agrees = device.size > device.count and device.apply is not apply and is_strict()
         bare = device.calls_numpy_directly and not (LAYERS.get() or agrees)
         walk = (ArrayPass if bare else Pass)(device, agrees)
+        # An outer tape must see the all-reduce, to give each device its share.
+        equal = bare or not any(isinstance(layer, Tracker) for layer in LAYERS.get())
         for node, seed in seeds:
+            equal = equal and seed.replicated
             walk.add(node, seed)
-        with setting(CURRENT, None):  # so that rules make no tensors of plain arrays
-            walk.run(found, last)
+        token = CURRENT.set(None)  # so that rules make no tensors of plain arrays
+        try:
+            walk.run(found, last, equal)
+        finally:
+            CURRENT.reset(token)
     return [found[node[0]][node[1]] if node and found[node[0]] else None for node in wanted]

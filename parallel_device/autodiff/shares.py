@@ -21,7 +21,7 @@ Followed: TypeAlias = ParallelTensor | DistributedArray
 
 def followed_part(x: Followed) -> ParallelTensor:
     """The tensor that a tape follows."""
-    if isinstance(x, DistributedArray):
+    if type(x) is not ParallelTensor:
         bring_up_to_date(x._memory)
         return x._local
     return x
@@ -29,7 +29,7 @@ def followed_part(x: Followed) -> ParallelTensor:
 
 def is_one_value(x: Followed) -> bool:
     """Whether the serial program has it, rather than each device one of its own."""
-    return isinstance(x, DistributedArray) or x.replicated
+    return type(x) is not ParallelTensor or x.replicated
 
 
 def pieces_like(value: Operand, x: DistributedArray, what: str) -> ParallelTensor:

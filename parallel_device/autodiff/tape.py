@@ -87,5 +87,7 @@ class Recorder(Tracker):
 with contextlib.suppress(ImportError):
     from parallel_device.autodiff import _tape
 
-    _known = ParallelTensor, PerDevice, Step, RULES, COMPOSITES, _numbers, evaluate, storage_of
-    Recorder.handle = _tape.set_up(*_known, Tracker.handle)  # type: ignore[method-assign]
+    Recorder.handle, Recorder.source = _tape.recorder_methods(  # type: ignore[method-assign]
+        *(ParallelTensor, PerDevice, Step, RULES, COMPOSITES, _numbers, alias),
+        *(evaluate, storage_of, Tracker.handle, Recorder.source),
+    )

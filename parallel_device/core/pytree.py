@@ -54,13 +54,20 @@ class Structure(NamedTuple):
 
 
 BARE = Structure(None, None, ("",))
+_ARRAYS = frozenset((ParallelTensor, np.ndarray))
+
+
+def _is_full(spec: optree.PyTreeSpec) -> bool:
+    return spec.is_leaf() or (spec.num_children > 0 and all(map(_is_full, spec.children())))
 
 
 @lru_cache(maxsize=256)
-def _listing(spec: optree.PyTreeSpec) -> tuple[tuple[int, ...] | None, tuple[str, ...]]:
+def _listing(spec: optree.PyTreeSpec) -> tuple[tuple[int, ...] | None, tuple[str, ...], bool]:
+    """A `Structure`'s order and paths, and whether every container has something in it."""
     paths = ["".join(f"[{key!r}]" for key in path) for path in spec.paths()]
     order = sorted(range(len(paths)), key=lambda index: (len(paths[index]), paths[index]))
-    return None if order == sorted(order) else tuple(order), tuple(paths[index] for index in order)
+    is_full = _is_full(spec)
+    return None if order == sorted(order) else tuple(order), tuple(paths[i] for i in order), is_full
 
 
 def _is_leaf(value: object) -> bool:
@@ -75,6 +82,11 @@ def flatten(
     """A dataclass is a leaf if `opens` says no."""
     if type(nest) is ParallelTensor or type(nest) is np.ndarray:
         return [nest], BARE
+    if opens is None and type(nest) in (tuple, list, dict):  # the usual nest needs no `is_leaf`
+        leaves, spec = optree.tree_flatten(nest)
+        if _ARRAYS.issuperset(map(type, leaves)) and (listing := _listing(spec))[2]:
+            order, paths, _ = listing
+            return [leaves[i] for i in order] if order else leaves, Structure(spec, order, paths)
 
     def stays_closed(value: object) -> bool:
         return not opens(value) if opens and records.is_record(type(value)) else _is_leaf(value)
@@ -83,7 +95,7 @@ def flatten(
     leaves, spec = optree.tree_flatten(nest, is_leaf, namespace=records.NAMESPACE)
     if spec.is_leaf():
         return leaves, BARE
-    order, paths = _listing(spec)
+    order, paths, _ = _listing(spec)
     return [leaves[index] for index in order] if order else leaves, Structure(spec, order, paths)
 
 

@@ -58,7 +58,7 @@ def _computed_operands(code: CodeType, offset: int) -> tuple[bool, bool]:
 def is_temporary(array: Any, position: int) -> bool:
     """For an operator's method, whose operand has no more than UNNAMED references. That is a
     tensor, or a distributed array."""
-    if getattr(array._first_part(), "size", 0) < REUSE_FROM or LAYERS.get():
+    if LAYERS.get() or getattr(array._first_part(), "size", 0) < REUSE_FROM:
         return False
     caller = sys._getframe(1).f_back
     return caller is not None and _computed_operands(caller.f_code, caller.f_lasti)[position]

@@ -58,14 +58,9 @@ def _comparison(name: str, ufunc: np.ufunc) -> Binary:
     return _like_ndarrays(f"__{name}__", method)
 
 
-def _repeats(count: ParallelTensor, other: object) -> bool:
+def _is_count(count: ParallelTensor) -> bool:
     """As in `[0] * n`, which is no op on arrays."""
-    return (
-        type(other) in _SEQUENCES
-        and count._is_scalar
-        and count.dtype.kind in "iu"
-        and count.replicated
-    )
+    return count._is_scalar and count.dtype.kind in "iu" and count.replicated
 
 
 def _arithmetic(name: str, ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
@@ -79,14 +74,14 @@ def _arithmetic(name: str, ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
                 return other._reuse(op, (self, other), RIGHT)
         elif getattr(other, "__array_ufunc__", True) is None:
             return NotImplemented
-        elif ufunc is np.multiply and _repeats(self, other):
+        elif type(other) in _SEQUENCES and ufunc is np.multiply and _is_count(self):
             return other * operator.index(self)
         if getrefcount(self) <= UNNAMED and is_temporary(self, LEFT):
             return self._reuse(op, (self, other), LEFT)
         return self._device.apply(op, (self, other))
 
     def reflected(self: ParallelTensor, other: Any) -> ParallelTensor:
-        if ufunc is np.multiply and _repeats(self, other):
+        if type(other) in _SEQUENCES and ufunc is np.multiply and _is_count(self):
             return other * operator.index(self)
         if getrefcount(self) <= UNNAMED and is_temporary(self, RIGHT):
             return self._reuse(op, (other, self), RIGHT)

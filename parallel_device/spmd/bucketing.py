@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -171,15 +171,34 @@ def prepared_all_reduce(
 ) -> Callable[[list[Part]], list[Part]]:
     """For a process whose one component's leaves are NumPy's own arrays and scalars."""
     _, op, groups, paths, label = row
-    reduce = BucketedAllReduce(device, _layout(label, paths, forms), op, groups)
-    return lambda leaves: [x if x.ndim else x[()] for x in reduce([leaves])[0]]
+    return partial(_reduce_own, device, _layout(label, paths, forms), op, groups)
+
+
+def _reduce_own(
+    device: BaseParallelDevice, layout: Layout, op: str, groups: Groups, leaves: list[Part]
+) -> list[Part]:
+    """Leaves of one dtype mostly take the fast path, in the fewest steps."""
+    if groups is None and len(layout.buckets) == 1:
+        flat = np.concatenate(leaves, None) if len(leaves) > 1 else None
+        given = np.asarray(leaves[0]) if flat is None else flat
+        total = device.comm.fast_paths.all_reduce(given, op, flat, layout.note_hash)
+        if total is not NotImplemented:
+            if flat is None:
+                return [total if total.ndim else total[()]]
+            return [
+                total[stretch].reshape(shape) if shape else total[stretch.start]
+                for _, stretch, shape in layout.buckets[0]
+            ]
+    totals = BucketedAllReduce(device, layout, op, groups)([leaves])[0]
+    return [x if x.ndim else x[()] for x in totals]
 
 
 def all_reduce_rows(device: BaseParallelDevice, rows: Sequence[Row]) -> list[list[Part]]:
     """Each row is (leaves, op, groups, paths, label). Returns each component's reduced leaves."""
     leaves, op, groups, paths, label = rows[0]
     if device.may_use_fast_paths and leaves and _USUAL.issuperset(map(type, leaves)):
-        return [prepared_all_reduce(device, tuple(map(_form, leaves)), rows[0])(leaves)]
+        layout = _layout(label, paths, tuple(map(_form, leaves)))
+        return [_reduce_own(device, layout, op, groups, leaves)]
     # Lengths are summed on the host, where using them doesn't wait for a GPU.
     numbers = device.gpus and all(type(leaf) in WEAK for leaf in leaves)
     local_devices = [CPU] * len(rows) if numbers else device.local_devices

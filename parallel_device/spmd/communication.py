@@ -235,6 +235,8 @@ def _move_leaves(op: Op, x: PyTree, name: str = "", /, **settings: object) -> Py
 def all_reduce(x: PyTree, op: str = "sum", *, groups: Groups = None) -> PyTree:
     """The sum, prod, min, max or mean over all devices, replicated; or within each of `groups`, a
     partition of the device ids, and then varying. A nest goes as one message for each dtype."""
+    if groups is None and type(x) is ParallelTensor and LAYERS.get() and not LOCAL_VIEW.get():
+        return apply(ALL_REDUCE, ([x], op, None, pytree.BARE.paths, ""))[0]
     if groups is None and (fast := _fast_paths(x)):
         if (part := fast.all_reduce(x._parts[0], op, None, BARE_HASH)) is NotImplemented:
             part = all_reduce_halves(fast, x._parts[0], op)

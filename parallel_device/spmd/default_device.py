@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import cast
+from typing import Any
 
 from collectives.backend import CPU, Device, device_of_array, lone_communicator, on_gpu
 from parallel_device.core.base_device import BaseParallelDevice
@@ -39,10 +39,10 @@ def _plain_array_device(local: Device) -> BaseParallelDevice:
 class DefaultDevice:
     """The device for a call with these leaves. If `plain`, results go back as plain arrays."""
 
-    def __init__(self, leaves: Sequence[object]) -> None:
-        local_view = cast(LocalView | None, LOCAL_VIEW.get())
-        leaves = [x._local if isinstance(x, Distributed) else x for x in leaves]
-        self._local_view = local_view
+    def __init__(self, leaves: Sequence[Any]) -> None:
+        local_view: Any = LOCAL_VIEW.get()
+        leaves = [x._local if issubclass(type(x), Distributed) else x for x in leaves]
+        self._local_view: LocalView | None = local_view
         self.device: BaseParallelDevice
         if local_view is not None and not any(
             getattr(x, "_device", None) is local_view for x in leaves
@@ -59,7 +59,7 @@ class DefaultDevice:
     def tensor(self, value: object) -> ParallelTensor:
         """Inside `device.run` a plain array is that device's own, and so varying."""
         if self._local_view is None:
-            return on_device(self.device, value)
+            return value if type(value) is ParallelTensor else on_device(self.device, value)
         if type(value := self._local_view.own(value)) is ParallelTensor:
             return value
         return apply(marked, (on_device(self.device, value), True))

@@ -22,7 +22,7 @@ from parallel_device.autodiff.primitives import (
 )
 from parallel_device.autodiff.rules.movement import spread_to
 from parallel_device.autodiff.rules.reductions import axes_of, unreduced
-from parallel_device.autodiff.rules.table import Pullbacks, composite, rule
+from parallel_device.autodiff.rules.table import Pullback, Pullbacks, composite, rule
 from parallel_device.core.arguments import tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.dispatch import apply
@@ -59,6 +59,17 @@ def sum_over_devices(
 def _all_reduce_back(g: list[ParallelTensor], op: str, groups: Groups) -> list[ParallelTensor]:
     totals = iter(sum_over_devices([c for c in g if c is not None], op, groups))
     return [c if c is None else next(totals) for c in g]
+
+
+def _times(g: list[Value], count: int) -> list[Value]:
+    return [c if c is None else c * count for c in g]
+
+
+def for_equal_cotangents(pullback: Pullback, size: int) -> Pullback | None:
+    """What an all-reduce's pullback comes to, if every device has the same cotangent."""
+    if pullback[0] is not _all_reduce_back or pullback[2] is not None:
+        return None
+    return _times, size if pullback[1] == "sum" else 1
 
 
 @rule(ALL_REDUCE, linear=True, lists=True)

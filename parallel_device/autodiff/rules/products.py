@@ -28,6 +28,7 @@ from parallel_device.autodiff.rules.table import (
     surrogate,
     widened,
 )
+from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import PyTree
 
 LETTERS = string.ascii_letters
@@ -54,7 +55,8 @@ def _matmul_right(g: Value, a: Value, b_ndim: int) -> Value:
 
 @rule("matmul", "linalg.matmul")
 def _matmul(out: Value, a: Value, b: Value, *, dtype: DTypeLike | None = None) -> Pullbacks:
-    a, b = operand(a), operand(b)
+    if type(a) is not ParallelTensor or type(b) is not ParallelTensor:
+        a, b = operand(a), operand(b)
     return [(_matmul_left, b, a.ndim), (_matmul_right, a, b.ndim)]
 
 

@@ -13,7 +13,7 @@
 #define NAMES(X) \
     X(_device) X(_parts) X(_scopes) X(_storage) X(_varying) X(blame) X(calls_numpy_directly) \
     X(collective) X(count) X(function) X(handle) X(layer) X(max_readonly_args) X(no_alias) \
-    X(opaque) X(out) X(simple) X(threaded_from) X(values) X(varying)
+    X(opaque) X(out) X(simple) X(threaded_from) X(transparent) X(values) X(varying)
 // clang-format on
 NAMES(DECLARE)
 
@@ -174,6 +174,13 @@ static PyObject *packed(PyObject *op, PyObject *args, PyObject *results, Found *
         if (first == Py_None) Py_RETURN_NONE;
         if (is_array(first) && (alone || IS_SET(op, simple)))
             return new_tensor(found->device, results, varying);
+        if (is_array(first) && IS_SET(op, transparent) && PyList_GET_SIZE(found->tensors)) {
+            OWNED storage = GET(PyList_GET_ITEM(found->tensors, 0), _storage);
+            if (storage && storage != Py_None) {
+                OWNED view = new_tensor(found->device, results, varying);
+                return view && SET(view, _storage, storage) == 0 ? Py_NewRef(view) : NULL;
+            }
+        }
         if (alone && is_sequence(first) && has_only_arrays(first))
             return new_tensors(found->device, first, varying);
     }
@@ -239,10 +246,11 @@ static PyObject *set_up(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef functions[] = {{"apply", _PyCFunction_CAST(apply), METH_VARARGS | METH_KEYWORDS},
-                                  {"evaluate", _PyCFunction_CAST(evaluate), METH_FASTCALL},
-                                  {"set_up", set_up, METH_VARARGS},
-                                  {NULL}};
+static PyMethodDef functions[] = {
+    {"apply", (PyCFunction)(void (*)(void))apply, METH_VARARGS | METH_KEYWORDS},
+    {"evaluate", FAST(evaluate)},
+    {"set_up", set_up, METH_VARARGS},
+    {NULL}};
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_size = -1, .m_methods = functions,
                                         .m_name = "parallel_device.core._dispatch"};

@@ -18,6 +18,8 @@ static inline void release(PyObject **object) { Py_XDECREF(*object); }
 #define CALL_METHOD(object, name, ...) \
     PyObject_CallMethodObjArgs(object, name_##name, __VA_ARGS__, NULL)
 
+#define FAST(function) (PyCFunction)(void (*)(void)) function, METH_FASTCALL
+
 /* These two leave an error set if the attribute is missing; callers check before they act. */
 #define IS_SET(object, name) is_set(object, name_##name)
 static inline bool is_set(PyObject *object, PyObject *name) {

@@ -1,12 +1,10 @@
-/* parallel_device.autodiff._tape: `Recorder.handle` for the usual op.
+/* `Recorder.handle` for the usual op.
  *
  * That has a rule, writes nothing, gives new floating-point arrays, and has no layer below the
  * tape. Any other goes to `Tracker.handle`, which records the same step for every op.
  */
-#include "../../core/csrc/objects.h"
-
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#include <numpy/arrayobject.h>
+#define TAPE_MODULE
+#include "tape.h"
 
 // clang-format off
 #define NAMES(X) \
@@ -17,10 +15,9 @@
 // clang-format on
 NAMES(DECLARE)
 
-static PyObject *Tensor, *PerDevice, *Step, *RULES, *COMPOSITES, *numbers, *evaluate, *storage_of,
-    *general_handle;
-
-static bool is_tensor(PyObject *x) { return Py_IS_TYPE(x, (PyTypeObject *)Tensor); }
+PyObject *Tensor, *PerDevice;
+static PyObject *Step, *RULES, *COMPOSITES, *numbers, *alias, *evaluate, *storage_of;
+static PyObject *general_handle, *general_source;
 
 /* Whether it has no tensor or array in it. */
 static bool is_plain(PyObject *x, int depth) {
@@ -218,19 +215,36 @@ static PyObject *handle(PyObject *Py_UNUSED(module), PyObject *const *given, Py_
     return none ? Py_NewRef(out) : NULL;
 }
 
-/* Takes what the statics at the top of this file name, in order, and gives the method `handle`. */
-static PyObject *set_up(PyObject *module, PyObject *args) {
-    static PyMethodDef definition = {"handle", _PyCFunction_CAST(handle), METH_FASTCALL};
-    if (!PyArg_ParseTuple(args, "O!O!O!O!O!OOOO", &PyType_Type, &Tensor, &PyType_Type, &PerDevice,
-                          &PyType_Type, &Step, &PyDict_Type, &RULES, &PyDict_Type, &COMPOSITES,
-                          &numbers, &evaluate, &storage_of, &general_handle))
-        return NULL;
-    Py_INCREF(args); /* for good */
-    OWNED function = PyCFunction_New(&definition, module);
-    return function ? PyInstanceMethod_New(function) : NULL;
+/* source(recorder, tensor) */
+static PyObject *source(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
+    OWNED form = count == 2 && !IS_SET(given[0], _writes) && !IS_SET(given[1], _scopes)
+                     ? form_of(given[1])
+                     : NULL;
+    if (!form)
+        return PyErr_Occurred() ? NULL : PyObject_Vectorcall(general_source, given, count, NULL);
+    OWNED forms = Py_BuildValue("[O]", form);
+    OWNED edges = forms ? PyList_New(0) : NULL;
+    OWNED step = edges ? new_step(alias, forms, false, edges) : NULL;
+    OWNED entries = step ? GET(given[0], _entries) : NULL;
+    if (!entries || follow(given[0], entries, given[1], step, 0) < 0) return NULL;
+    return Py_BuildValue("Oi", step, 0);
 }
 
-static PyMethodDef functions[] = {{"set_up", set_up, METH_VARARGS}, {NULL}};
+/* Takes what the statics at the top of this file name, in order, and gives the two methods. */
+static PyObject *recorder_methods(PyObject *module, PyObject *args) {
+    static PyMethodDef methods[] = {{"handle", FAST(handle)}, {"source", FAST(source)}};
+    if (!PyArg_ParseTuple(args, "O!O!O!O!O!OOOOOO", &PyType_Type, &Tensor, &PyType_Type, &PerDevice,
+                          &PyType_Type, &Step, &PyDict_Type, &RULES, &PyDict_Type, &COMPOSITES,
+                          &numbers, &alias, &evaluate, &storage_of, &general_handle,
+                          &general_source))
+        return NULL;
+    Py_INCREF(args); /* for good */
+    return Py_BuildValue("NN", as_method(methods, module), as_method(methods + 1, module));
+}
+
+static PyMethodDef functions[] = {{"recorder_methods", recorder_methods, METH_VARARGS},
+                                  {"pull_method", pull_method, METH_VARARGS},
+                                  {NULL}};
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_size = -1, .m_methods = functions,
                                         .m_name = "parallel_device.autodiff._tape"};
