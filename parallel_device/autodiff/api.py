@@ -164,7 +164,7 @@ class _Recording:
         recorder, own = Recorder(), list(args)
         with default.entered():
             tensors = [_source(default, leaf) for leaf in leaves]
-            self.sources = [(tensor, recorder.source(local_of(tensor))) for tensor in tensors]
+            self.sources = [(x, recorder.source(local_of(x))) for x in tensors]
             for position, value in zip(chosen, self.inputs.build(tensors)):
                 own[position] = value
             try:

@@ -115,7 +115,8 @@ class ArrayPass(Pass):
     of the components' arrays, and calls each pullback on those."""
 
     def add(self, node: Node, g: ParallelTensor) -> None:
-        self._add_parts(node, [np.asarray(x) if type(x) in WEAK else x for x in g._parts])
+        parts = g._parts
+        self._add_parts(node, list(map(np.asarray, parts) if type(parts[0]) in WEAK else parts))
 
     def _add_parts(self, node: Node, parts: list[Part]) -> None:
         step, index = node

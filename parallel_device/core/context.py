@@ -95,8 +95,13 @@ class Scope:
 
     def close(self) -> None:
         layer, self.layer = self.layer, None
-        LAYERS.set(tuple([each for each in LAYERS.get() if each is not layer]))
-        OPEN_SCOPES.set(tuple([each for each in OPEN_SCOPES.get() if each.layer]))
+        layers, scopes = LAYERS.get(), OPEN_SCOPES.get()
+        if layers[-1:] == (layer,) and scopes[-1:] == (self,):  # as in a `with`
+            LAYERS.set(layers[:-1])
+            OPEN_SCOPES.set(scopes[:-1])
+        else:
+            LAYERS.set(tuple(each for each in layers if each is not layer))
+            OPEN_SCOPES.set(tuple(each for each in scopes if each.layer))
 
     @contextmanager
     def opened(self, layer: Layer) -> Iterator[None]:

@@ -21,6 +21,7 @@ from parallel_device.core.context import (
     report_other_thread,
     setting,
 )
+from parallel_device.core.extension import native
 from parallel_device.core.host_transfer import to_host_value
 from parallel_device.core.op import Op
 from parallel_device.core.results import pack_results
@@ -255,8 +256,6 @@ def _on_host(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 # With a compiler, these two take the usual op in C, and leave any other to the `evaluate` above.
-with contextlib.suppress(ImportError):
-    from parallel_device.core import _dispatch
-
-    _dispatch.set_up(ParallelTensor, PerDevice, LAYERS, OPEN_SCOPES, evaluate, pack_results)
-    apply, evaluate = _dispatch.apply, _dispatch.evaluate
+if native is not None:
+    native.set_up(ParallelTensor, PerDevice, LAYERS, OPEN_SCOPES, evaluate, pack_results)
+    apply, evaluate = native.apply, native.evaluate

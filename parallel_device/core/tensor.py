@@ -18,11 +18,19 @@ from parallel_device.core import display, numpy_ops, sparse
 from parallel_device.core.array_views import Flags, Flat
 from parallel_device.core.context import LAYERS, LOCAL_VIEW, Scope, setting
 from parallel_device.core.errors import VaryingError
+from parallel_device.core.extension import native
 from parallel_device.core.host_transfer import escape, to_host_value
 from parallel_device.core.numpy_ops import GETITEM, SETITEM, function_op
 from parallel_device.core.op import Op
 from parallel_device.core.state import Storage
-from parallel_device.core.temporaries import LEFT, RIGHT, UNNAMED, can_hold_result, is_temporary
+from parallel_device.core.temporaries import (
+    LEFT,
+    REUSE_FROM,
+    RIGHT,
+    UNNAMED,
+    can_hold_result,
+    is_temporary,
+)
 from parallel_device.core.types import WEAK, Args, Kwargs, Part
 
 if TYPE_CHECKING:
@@ -87,9 +95,12 @@ def _arithmetic(name: str, ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
             return self._reuse(op, (other, self), RIGHT)
         return self._device.apply(op, (other, self))
 
+    def quickened(method: Binary, is_reflected: bool) -> Binary:
+        return method if native is None else native.Operator(method, op, is_reflected, REUSE_FROM)
+
     return (
-        _like_ndarrays(f"__{name}__", forward),
-        _like_ndarrays(f"__r{name}__", reflected),
+        _like_ndarrays(f"__{name}__", quickened(forward, False)),
+        _like_ndarrays(f"__r{name}__", quickened(reflected, True)),
         _like_ndarrays(
             f"__i{name}__",
             lambda self, x: self._device.apply(op if self._is_scalar else in_place, (self, x)),

@@ -163,6 +163,8 @@ def elementwise_rule(partials: list[Any]) -> Rule:
     def pullbacks(*values: Any, **options: Any) -> list[Pullback | None]:
         if options and options.get("where", True) is not True:
             raise unsupported("`where=` without `out=`")
+        if not pickers:
+            return bare
         if not SEQUENCES.isdisjoint(map(type, values)):
             values = tuple(map(operand, values))
         found, known = bare.copy(), (*partials, *values)

@@ -1,13 +1,11 @@
-/* parallel_device.core._dispatch: `apply` and `evaluate` for the usual op.
+/* `apply` and `evaluate` for the usual op.
  *
  * That takes tensors, numbers and containers of those, writes nothing, and is too small for
  * threads. Any other goes to the `evaluate` of dispatch.py, which gives the same result for every
  * op.
  */
-#include "objects.h"
-
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#include <numpy/arrayobject.h>
+#define DISPATCH_MODULE
+#include "dispatch.h"
 
 // clang-format off
 #define NAMES(X) \
@@ -17,8 +15,8 @@
 // clang-format on
 NAMES(DECLARE)
 
-static PyObject *Tensor, *PerDevice, *LAYERS, *OPEN_SCOPES, *evaluate_general, *pack_results,
-    *EMPTY;
+PyObject *Tensor;
+static PyObject *PerDevice, *LAYERS, *OPEN_SCOPES, *evaluate_general, *pack_results, *EMPTY;
 
 #define DEEPEST 8
 
@@ -259,5 +257,7 @@ PyMODINIT_FUNC PyInit__dispatch(void) {
     import_array();
     NAMES(INTERN)
     if (!(EMPTY = PyTuple_New(0)) || !(NO_KWARGS = PyDict_New())) return NULL;
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddType(module, &OperatorType) < 0) Py_CLEAR(module);
+    return module;
 }

@@ -1,0 +1,13 @@
+/* parallel_device.core._dispatch: short paths from an operator to a component's arrays. */
+#pragma once
+#include "objects.h"
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL dispatch_array_api
+#ifndef DISPATCH_MODULE
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+extern PyObject *Tensor;
+extern PyTypeObject OperatorType;
