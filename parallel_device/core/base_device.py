@@ -20,6 +20,8 @@ class BaseParallelDevice:
     Component i of this process is on `local_devices[i]`, and is rank `local_ids[i]` of `comm`.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "calls_numpy_directly", "count")  # for C to read
+
     # Where the user's ops enter. Once a device has distributed arrays, it gets another of its own.
     apply: Callable[..., Any] = staticmethod(dispatch.apply)
     gives_plain_scalars = False  # under `run --distribute`, where they are NumPy's own

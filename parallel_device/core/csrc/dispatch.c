@@ -10,7 +10,7 @@
 // clang-format off
 #define NAMES(X) \
     X(_device) X(_parts) X(_scopes) X(_storage) X(_varying) X(blame) X(calls_numpy_directly) \
-    X(collective) X(count) X(function) X(handle) X(layer) X(max_readonly_args) X(no_alias) \
+    X(collective) X(count) X(device) X(function) X(handle) X(layer) X(max_readonly_args) X(no_alias) \
     X(opaque) X(out) X(simple) X(threaded_from) X(transparent) X(values) X(varying)
 // clang-format on
 NAMES(DECLARE)
@@ -220,11 +220,15 @@ static PyObject *evaluate(PyObject *Py_UNUSED(module), PyObject *const *given, P
 
 static PyObject *NO_KWARGS;
 
-static PyObject *apply(PyObject *Py_UNUSED(module), PyObject *given, PyObject *named) {
-    static char *names[] = {"op", "args", "kwargs", "device", NULL};
-    PyObject *op, *args, *kwargs = NO_KWARGS, *device = Py_None;
-    if (!PyArg_ParseTupleAndKeywords(given, named, "OO|OO", names, &op, &args, &kwargs, &device))
-        return NULL;
+/* apply(op, args, kwargs={}, device=None); only `device` may be a keyword. */
+static PyObject *apply(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t positional,
+                       PyObject *names) {
+    if (positional < 2 || positional + (names != NULL) > 4 ||
+        (names && (PyTuple_GET_SIZE(names) > 1 ||
+                   PyUnicode_Compare(PyTuple_GET_ITEM(names, 0), name_device))))
+        return PyErr_Format(PyExc_TypeError, "apply takes an op, args, kwargs and a device");
+    PyObject *op = given[0], *args = given[1], *kwargs = positional > 2 ? given[2] : NO_KWARGS;
+    PyObject *device = names ? given[positional] : positional > 3 ? given[3] : Py_None;
     OWNED layers = NULL;
     if (PyContextVar_Get(LAYERS, NULL, &layers) < 0) return NULL;
     Py_ssize_t count = PyTuple_Size(layers);
@@ -244,11 +248,10 @@ static PyObject *set_up(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef functions[] = {
-    {"apply", (PyCFunction)(void (*)(void))apply, METH_VARARGS | METH_KEYWORDS},
-    {"evaluate", FAST(evaluate)},
-    {"set_up", set_up, METH_VARARGS},
-    {NULL}};
+static PyMethodDef functions[] = {{"apply", FAST(apply) | METH_KEYWORDS},
+                                  {"evaluate", FAST(evaluate)},
+                                  {"set_up", set_up, METH_VARARGS},
+                                  {NULL}};
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_size = -1, .m_methods = functions,
                                         .m_name = "parallel_device.core._dispatch"};

@@ -2,8 +2,6 @@
  * op at once; any other call goes to the method that it wraps. */
 #include "dispatch.h"
 
-#include <structmember.h>
-
 #define NAMES(X) X(_device) X(_parts) X(apply)
 NAMES(DECLARE)
 
@@ -31,7 +29,8 @@ static PyObject *call(PyObject *callable, PyObject *const *given, size_t flags, 
         return PyErr_Occurred() ? NULL : PyObject_Vectorcall(self->method, given, flags, names);
     OWNED device = GET(given[0], _device);
     OWNED args = device ? PyTuple_Pack(2, given[self->reflected], given[!self->reflected]) : NULL;
-    return args ? CALL_METHOD(device, apply, self->op, args) : NULL;
+    OWNED apply = args ? GET(device, apply) : NULL;
+    return apply ? CALL(apply, self->op, args) : NULL;
 }
 
 static PyObject *bound(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(owner)) {
