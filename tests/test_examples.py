@@ -10,7 +10,7 @@ from tests.support import ROOT, cli, mpirun, run
 pytestmark = pytest.mark.job
 
 
-@pytest.mark.parametrize("name", ["tensor_parallel", "kmeans", "with_mpi4py"])
+@pytest.mark.parametrize("name", ["tensor_parallel", "kmeans", "with_mpi4py", "fit_pde"])
 def test_three_devices_give_the_serial_answer(tmp_path, name):
     script = ROOT / f"examples/{name}.py"
     serial, parallel = mpirun(1, script, cwd=tmp_path), mpirun(3, script, cwd=tmp_path)
@@ -32,6 +32,32 @@ def test_digits_stopped_on_two_ranks_and_resumed_on_three(tmp_path):
     job = mpirun(3, *command)
     assert float(re.search(r"accuracy: (.*)%", job.out)[1]) >= 95
     assert float(job.out.split()[-1]) < 1e-9
+
+
+TRANSFORMER = ROOT / "examples/transformer.py"
+
+
+def test_each_layout_of_the_transformer_resumes_another_and_has_the_serial_losses(tmp_path):
+    def losses(job):
+        assert (job.status, job.errors) == (0, "")
+        return [float(line.split()[-1]) for line in job.out.splitlines()]
+
+    command = (TRANSFORMER, "--dtype", "float64", "--every", 1, "--width", 16, "--batch", 5)
+    serial, found = losses(run([sys.executable, *command, "--steps", 12])), []
+    for ranks, *layout in ((3, "sharded", "--remat"), (2, "tensor"), (4, "mesh"), (2, "data")):
+        options = ("--checkpoint", tmp_path, "--steps", len(found) + 3, "--layout", *layout)
+        found += losses(mpirun(ranks, *command, *options))
+    assert found == pytest.approx(serial, abs=2e-8) and serial[-1] < serial[0] - 0.2
+
+
+@pytest.mark.long
+def test_sharded_parameters_and_remat_save_memory():
+    def peak(*layout):
+        sizes = ("--width", 256, "--layers", 6, "--batch", 4, "--length", 8, "--steps", 3)
+        job = mpirun(4, TRANSFORMER, *sizes, "--memory", "--layout", *layout)
+        return float(job.out.split()[-2])
+
+    assert peak("sharded", "--remat") <= 0.4 * peak("data")
 
 
 PAGES = [

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from parallel_device.core import display, numpy_ops, sparse
+from parallel_device.core import display, numpy_ops, sparse, temporaries
 from parallel_device.core.array_views import Flags, Flat
 from parallel_device.core.context import LAYERS, LOCAL_VIEW, Scope, setting
 from parallel_device.core.errors import VaryingError
@@ -25,7 +25,6 @@ from parallel_device.core.op import Op
 from parallel_device.core.state import Storage
 from parallel_device.core.temporaries import (
     LEFT,
-    REUSE_FROM,
     RIGHT,
     UNNAMED,
     can_hold_result,
@@ -96,7 +95,7 @@ def _arithmetic(name: str, ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
         return self._device.apply(op, (other, self))
 
     def quickened(method: Binary, is_reflected: bool) -> Binary:
-        return method if native is None else native.Operator(method, op, is_reflected, REUSE_FROM)
+        return method if native is None else native.Operator(method, op, is_reflected, temporaries)
 
     return (
         _like_ndarrays(f"__{name}__", quickened(forward, False)),

@@ -2,18 +2,18 @@
  * op at once; any other call goes to the method that it wraps. */
 #include "dispatch.h"
 
-#define NAMES(X) X(_device) X(_parts) X(apply)
+#define NAMES(X) X(_device) X(_parts) X(apply) X(REUSE_FROM)
 NAMES(DECLARE)
 
 typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
     PyObject *method, *op, *attributes;
+    PyObject *temporaries; /* the module, which says from what size the method may reuse one */
     int reflected;
-    Py_ssize_t large; /* elements, from which the method may reuse a temporary */
 } Operator;
 
-static bool is_small(PyObject *x, PyTypeObject *tensor, Py_ssize_t large) {
+static bool is_small(PyObject *x, PyTypeObject *tensor, double large) {
     if (!Py_IS_TYPE(x, tensor)) return PyFloat_CheckExact(x) || PyLong_CheckExact(x);
     OWNED parts = GET(x, _parts);
     if (!parts || PyList_Size(parts) < 1) return false;
@@ -24,8 +24,9 @@ static bool is_small(PyObject *x, PyTypeObject *tensor, Py_ssize_t large) {
 static PyObject *call(PyObject *callable, PyObject *const *given, size_t flags, PyObject *names) {
     Operator *self = (Operator *)callable;
     PyTypeObject *tensor = (PyTypeObject *)Tensor;
+    double large = NUMBER(self->temporaries, REUSE_FROM);
     if (names || PyVectorcall_NARGS(flags) != 2 || !tensor || !Py_IS_TYPE(given[0], tensor) ||
-        !is_small(given[0], tensor, self->large) || !is_small(given[1], tensor, self->large))
+        !is_small(given[0], tensor, large) || !is_small(given[1], tensor, large))
         return PyErr_Occurred() ? NULL : PyObject_Vectorcall(self->method, given, flags, names);
     OWNED device = GET(given[0], _device);
     OWNED args = device ? PyTuple_Pack(2, given[self->reflected], given[!self->reflected]) : NULL;
@@ -37,13 +38,14 @@ static PyObject *bound(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(o
     return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
 }
 
-/* Operator(method, op, reflected, large). They live as long as the process. */
+/* Operator(method, op, reflected, temporaries). They live as long as the process. */
 static PyObject *made(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     NAMES(INTERN)
     Operator *self = (Operator *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->call = call;
-    if (PyArg_ParseTuple(args, "OOpn", &self->method, &self->op, &self->reflected, &self->large))
+    if (PyArg_ParseTuple(args, "OOpO", &self->method, &self->op, &self->reflected,
+                         &self->temporaries))
         return Py_INCREF(args), (PyObject *)self;
     Py_DECREF(self);
     return NULL;
