@@ -16,6 +16,8 @@ from collectives.core.executor import Executor
 from collectives.core.point_to_point import PointToPoint
 from collectives.core.prepared import hashable, request_for
 
+_NUMBERS = (np.number, float)
+
 
 class Communicator:
     """A set of ranks that exchange arrays. Get one from `world`, `from_mpi` or `run_threads`.
@@ -61,7 +63,7 @@ class Communicator:
     def _execute(
         self, kind: kinds.Collective, x: object, out: Array | None = None, **settings: object
     ) -> Any:
-        if isinstance(x, np.number | float):
+        if isinstance(x, _NUMBERS):
             x = np.asarray(x)
         results = self._executor.try_prepared(request_for(kind, settings), [x], out)
         if results is not NotImplemented:

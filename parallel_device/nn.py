@@ -15,8 +15,8 @@ from parallel_device.autodiff.rules.table import CONSTANT, Pullbacks, rule
 from parallel_device.core.arguments import arrays_in
 from parallel_device.core.context import CURRENT
 from parallel_device.core.dispatch import apply
-from parallel_device.core.gpu import module_of
-from parallel_device.core.host_transfer import check_when_read
+from parallel_device.core.gpu.arrays import module_of
+from parallel_device.core.gpu.checks import check_when_read
 from parallel_device.core.numpy_ops import function_op
 from parallel_device.core.op import Op, primitive
 from parallel_device.core.tensor import ParallelTensor

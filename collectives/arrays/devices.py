@@ -19,6 +19,7 @@ Array: TypeAlias = np.ndarray | GpuArray  # on either kind of device
 Shape = tuple[int, ...]
 
 _NO_SCOPE = nullcontext()
+_IN_USE: set[int] = set()  # the GPUs that this process has opened, or has had an array on
 
 
 class Device:
@@ -26,6 +27,7 @@ class Device:
 
     gpu = False
     index = -1
+    follows_caller = False  # it is a GPU that works on each calling thread's current stream
     xp: ModuleType = np  # its array module
 
     def scope(self) -> AbstractContextManager[object]:
@@ -60,18 +62,25 @@ class Gpu(Device):
     def __init__(self, index: int, stream: Stream | None = None) -> None:
         self.xp = sys.modules["cupy"]
         self.index = index
-        self._stream = stream
+        self._stream, self.follows_caller = stream, stream is None
+        _IN_USE.add(index)
 
     def scope(self) -> AbstractContextManager[object]:
-        if self._stream is not None:
-            return self._on_stream()
-        if self.xp.cuda.runtime.getDevice() == self.index:
+        return self._made_current() if self._stream is None else self._on_stream()
+
+    def _made_current(self) -> AbstractContextManager[object]:
+        """Every thread starts on GPU 0. If that isn't one of ours, this one stays current: going
+        back would make a context there."""
+        if (current := self.xp.cuda.runtime.getDevice()) == self.index:
             return _NO_SCOPE
-        return self.xp.cuda.Device(self.index)
+        if current or 0 in _IN_USE:
+            return self.xp.cuda.Device(self.index)
+        self.xp.cuda.runtime.setDevice(self.index)
+        return _NO_SCOPE
 
     @contextmanager
     def _on_stream(self) -> Iterator[None]:
-        with self.xp.cuda.Device(self.index), self.stream():
+        with self._made_current(), self.stream():
             yield
 
     def stream(self) -> Stream:
@@ -91,6 +100,8 @@ class Gpu(Device):
         if not copy:
             return x
         with self.scope():
+            if type(x) is np.ndarray and self.xp.cuda.pinned_memory.is_memory_pinned(x.ctypes.data):
+                x = x.copy(order="K")  # the GPU would read it later, when it may have changed
             return self.xp.array(x)
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Array:
@@ -98,9 +109,10 @@ class Gpu(Device):
             return self.xp.empty(shape, dtype)
 
     def synchronise(self) -> None:
-        for drain in BEFORE_HOST_WAITS:
-            drain(self.index)
-        self.stream().synchronize()
+        with self.scope():
+            for drain in BEFORE_HOST_WAITS:
+                drain(self.index)
+            self.stream().synchronize()
 
 
 CPU = Device()
@@ -171,7 +183,8 @@ def assign(target: Array, value: Array) -> None:
         return
     device = device_of_array(target)
     with device.scope():
-        target[...] = device.put(value)
+        value = device.put(value)  # CuPy's copy between overlapping arrays is undefined
+        target[...] = value.copy() if device.gpu and may_overlap(target, value) else value
 
 
 def may_overlap(a: Array, b: Array) -> bool:
@@ -200,7 +213,8 @@ def open_gpu(index: int) -> Gpu:
             f"There is no GPU cuda:{index}: this process sees {count}, cuda:0 to cuda:{count - 1}. "
             "Check CUDA_VISIBLE_DEVICES."
         )
-    return Gpu(index)
+    with (gpu := Gpu(index)).scope():  # which, for a process with one GPU, makes it current
+        return gpu
 
 
 def gpu_count() -> int:

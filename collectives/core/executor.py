@@ -17,6 +17,7 @@ from collectives.core.call import Call, Header, bare_call, hash_of, rejected_cal
 from collectives.core.kinds import ALL_GATHER_JSON, END_OF_RUN, EXCHANGE, REJECTED
 from collectives.core.plan import Plan, uniform_plan
 from collectives.core.prepared import PreparedCalls, Request
+from collectives.core.prepared_nccl import PreparedNcclCalls
 from collectives.errors import MismatchError, PeerError, name_ranks
 from collectives.progress.control import Cause
 from collectives.progress.group import Process, ProcessGroup
@@ -84,8 +85,8 @@ class Executor:
         self.transport, self._host = transport, HostBackend(self.group, transport)
         profiling = profile.timeline is not None  # only the executor records calls
         self.fast_paths: FastPaths = Transport.fast_paths if profiling else transport.fast_paths
-        prepared = PreparedCalls(self.group, transport, self._host)
-        self.try_prepared = _decline if profiling else prepared.execute
+        self._prepared = PreparedCalls(self.group, transport, self._host)
+        self.try_prepared = _decline if profiling else self._prepared.execute
 
     def _drop_transport(self) -> None:
         if not self.group.lock.locked:  # unmap the shared memory now, not at a later collection
@@ -257,6 +258,9 @@ class Executor:
                 self._nccl = nccl.connect(self.group, self.transport, gpus)
             except nccl.NcclUnavailable as reason:
                 self._why_no_nccl = str(reason)
+            if self._nccl and len(calls) == 1 and profile.timeline is None:
+                direct = PreparedNcclCalls(self.group, self.transport, self._nccl, self._prepared)
+                self.try_prepared = direct.execute
         if self._nccl is None:
             self._permit_staging(self._why_no_nccl)
             return self._host

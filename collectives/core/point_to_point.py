@@ -9,22 +9,21 @@ import numpy as np
 from collectives import profile
 from collectives.arrays import dtypes
 from collectives.arrays.devices import (
-    CPU,
     Array,
     Device,
     assign,
     current_gpu,
     device_of_array,
     on_gpu,
-    to_host,
 )
 from collectives.core.arguments import check_out, integer, out_problem, rank_in
+from collectives.core.gpu_messages import GpuMessages, Offer
 from collectives.extension import native
 from collectives.progress.channels import InFlight, RingChannel
 from collectives.progress.group import ProcessGroup
 from collectives.progress.messages import Envelope, Message, MessageKind
 from collectives.progress.mpi_channel import Arrived, MpiChannel
-from collectives.progress.waits import WaitKind
+from collectives.progress.waits import Wait, WaitKind
 
 Peer = int | EllipsisType  # `...` as a dest or source leaves that half of a transfer out
 
@@ -50,6 +49,7 @@ class PointToPoint:
         self._far_route = (group.context, group.local_ranks.start, far)
         on_host = tuple(rings.local_ranks.get(r, -1) for r in self._world_ranks) if rings else ()
         self._route = (group.context, group.local_ranks.start, on_host)
+        self._gpu = GpuMessages(group, self._world_ranks)
 
     def transfer(self, x: object, dest: Peer, source: Peer, tag: int, out: Array | None) -> Array:
         """Send and receive for a process's only rank; in one call into C if nothing is queued."""
@@ -133,25 +133,28 @@ class PointToPoint:
             raise ValueError(f"tag must be from 0 to 2**63 - 1, not {number}.")
         return rank_in(peer, self._group.size, role), number
 
+    def _may_send(self) -> bool:
+        return self._engine.may_send() and self._gpu.may_offer()
+
     def send(self, rank: int, x: object, dest: int, tag: int) -> None:
         began, engine, group = time.time_ns(), self._engine, self._group
         dest, tag = self.check(dest, "dest", tag)
         array, peer = dtypes.as_array(x), self._world_ranks[dest]
         group.require_usable()
         engine.poll()
-        if not engine.may_send():
+        if not self._may_send():
             what = f"send(dest={dest}, tag={tag}), with 256 MiB sent and not yet received,"
-            wait = group.new_wait(WaitKind.SEND_BUFFER, engine.may_send, [rank], what)
-            wait.peers = {each: group.ranks_of.get(each, ()) for each in engine.unreceived_bytes()}
+            wait = group.new_wait(WaitKind.SEND_BUFFER, self._may_send, [rank], what)
+            receivers = {*engine.unreceived_bytes(), *self._gpu.receivers()}
+            wait.peers = {each: group.ranks_of.get(each, ()) for each in receivers}
             wait.polled = True
             group.wait(wait)
-        kind = MessageKind.GPU_ARRAY if on_gpu(array) else MessageKind.ARRAY
-        if on_gpu(array) and peer != engine.world_rank:
-            own = to_host(array, pinned=True)
+        envelope = Envelope(rank, dest, group.context, tag)
+        if on_gpu(array) and dest != rank:
+            self._gpu.offer(envelope, array)
         else:
             with device_of_array(array).scope():
-                own = array.copy(order="C")
-        engine.post(peer, Message(kind, Envelope(rank, dest, group.context, tag), own))
+                engine.post(peer, Message(MessageKind.ARRAY, envelope, array.copy(order="C")))
         if profile.timeline is not None:
             profile.record("send", "collective", rank, began, bytes=array.nbytes, dest=dest)
 
@@ -163,32 +166,43 @@ class PointToPoint:
         out: Array | None = None,
         device: Device | None = None,
     ) -> Array:
-        began, engine, group = time.time_ns(), self._engine, self._group
+        began, group = time.time_ns(), self._group
         source, tag = self.check(source, "source", tag)
         group.require_usable()
-        envelope, peer = Envelope(source, rank, group.context, tag), self._world_ranks[source]
+        envelope = Envelope(source, rank, group.context, tag)
         while (message := self._take(envelope, out)) is None:
-            what = f"recv(source={source}, tag={tag})"
-            wait = group.new_wait(
-                WaitKind.RECV, lambda: envelope in engine.unreceived, [rank], what
-            )
-            wait.peers, wait.polled = {peer: [source]}, engine.channels[peer] is not engine.local
-            group.wait(wait)
+            group.wait(self._wait_for(envelope))
         array = message.array
+        if message.kind == MessageKind.GPU_ARRAY:
+            device = device or (current_gpu() if out is None else device_of_array(out))
+            try:
+                array = self._gpu.fetch(message, device, self._wait_for(envelope))
+            except BaseException as error:  # the sender may still put it on the link
+                group.fail(error)
+                raise
         if profile.timeline is not None:
             profile.record("recv", "collective", rank, began, bytes=array.nbytes, source=source)
         if out is not None:
             assign(out, array)
             return out
-        from_gpu = message.kind == MessageKind.GPU_ARRAY
-        return (device or (current_gpu() if from_gpu else CPU)).put(array)
+        return (device or device_of_array(array)).put(array)
+
+    def _wait_for(self, envelope: Envelope) -> Wait:
+        engine, (source, rank, _, tag) = self._engine, envelope
+        what, peer = f"recv(source={source}, tag={tag})", self._world_ranks[source]
+        wait = self._group.new_wait(
+            WaitKind.RECV, lambda: envelope in engine.unreceived, [rank], what
+        )
+        wait.peers, wait.polled = {peer: [source]}, engine.channels[peer] is not engine.local
+        return wait
 
     def _take(self, envelope: Envelope, out: Array | None) -> Message | None:
         with self._engine.lock:
             if envelope not in self._engine.unreceived:
                 return None
-            array = self._engine.unreceived[envelope][0][1].array
-            if out is not None and (out.shape, out.dtype) != (array.shape, array.dtype):
-                if problem := out_problem((out.shape, out.dtype.name), array.shape, array.dtype):
+            message = self._engine.unreceived[envelope][0][1]
+            sent = Offer.read(message) if message.kind == MessageKind.GPU_ARRAY else message.array
+            if out is not None and (out.shape, out.dtype) != (sent.shape, sent.dtype):
+                if problem := out_problem((out.shape, out.dtype.name), sent.shape, sent.dtype):
                     raise ValueError(f"recv: {problem} The message is still there.")
             return self._engine.take(envelope)

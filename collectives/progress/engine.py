@@ -42,6 +42,8 @@ class ProgressEngine:
         self.stopped = False
         self.contexts: set[int] = set()  # of the open communicators
         self.pending_closes: list[Callable[[], None]] = []  # of garbage-collected communicators
+        # Called at every poll, for as long as they have sends to see through.
+        self.services: set[Callable[[], bool]] = set()
         self.unreceived: dict[Envelope, deque[tuple[int, Message]]] = {}  # each with its sender
         # What the other processes have said, by world rank.
         self.statuses: dict[int, Status] = {}
@@ -64,9 +66,12 @@ class ProgressEngine:
             self.mpi_channel = channel
 
     def disconnect(self) -> None:
-        self.stopped = True
+        self.stop()
         self.remote, self.ring_channel, self.mpi_channel = [], None, None
         self.channels = [self.local] * self.world_size
+
+    def stop(self) -> None:
+        self.stopped = True
         self._progress_pool.close()
 
     def new_context(self) -> int:
@@ -85,7 +90,7 @@ class ProgressEngine:
                 channel.post(dest, message, begun)
             else:
                 channel.post(dest, message)
-            if channel.has_backlog():
+            if channel.has_backlog() or self.services:
                 self.keep_sending()
 
     def keep_sending(self) -> None:
@@ -103,12 +108,12 @@ class ProgressEngine:
                 self.post(peer, message)
 
     def _drain_backlog(self) -> None:
-        """The progress thread: it keeps large sends moving while the program computes."""
+        """The progress thread: it keeps sends moving while the program computes."""
         idle_since = time.monotonic()
         while True:
             time.sleep(min(max((time.monotonic() - idle_since) / 8, 1e-4), LONGEST_SLEEP))
             with self.lock:
-                if self.stopped or not self.has_backlog():
+                if self.stopped or not (self.has_backlog() or self.services):
                     self._progress_thread_runs = False
                     return
                 if self.poll():
@@ -159,6 +164,8 @@ class ProgressEngine:
                     self._deliver(source, message)
                     moved = True
                 moved, channel.progressed = moved or channel.progressed, False
+            for service in list(self.services) if self.services else ():
+                moved |= service()
             while self.pending_closes:
                 self.pending_closes.pop()()
         if moved and self.threads.workers:
@@ -203,7 +210,7 @@ class ProgressEngine:
             count = len(self.unreceived[envelope])
             for _ in range(count):
                 self.take(envelope)
-            if not quietly:
+            if not quietly and envelope.tag >= 0:  # the others are ours
                 warn_without_raising(
                     f"{count} message{'s' * (count > 1)} from rank {envelope.source} to rank "
                     f"{envelope.dest} with tag {envelope.tag} {'were' if count > 1 else 'was'} "

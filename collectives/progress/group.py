@@ -1,5 +1,6 @@
 """Process groups: who is behind a communicator, whether it still works, and how its calls wait."""
 
+import contextlib
 import copy
 import sys
 import threading
@@ -71,6 +72,8 @@ class Process:
         self.engine.pending_closes.clear()
         groups = list(self.groups.values())
         self.wait_for_own_threads(lambda: not any(group.busy for group in groups), polled=True)
+        for group in groups:
+            group.finish_sends()
 
     def leave(self, how: str, cause: Cause = NO_CAUSE, priority: list[int] | None = None) -> None:
         """Tell every process that this one will communicate no more. See `Departure`."""
@@ -87,7 +90,7 @@ class Process:
         """With `quietly`, messages that were never received give no warning."""
         with self.engine.lock:
             self.engine.poll()
-            self.engine.stopped = True
+            self.engine.stop()
             for context, group in list(self.groups.items()):
                 self.engine.discard(context, quietly or group.failure is not None)
                 group.close()
@@ -111,6 +114,7 @@ class ProcessGroup:
         self.timeout = timeout
         self.lock: CallLock = PythonCallLock()
         self.failure: CollectiveError | None = None
+        self.before_close: list[Callable[[], None]] = []  # these may wait
         self.on_failure: list[Callable[[], None]] = []
         self.on_close: list[Callable[[], None]] = []
         self.call_name = ""  # of the collective in progress, unless that is on a fast path
@@ -252,7 +256,15 @@ class ProcessGroup:
     def closed(self) -> bool:
         return self.process.groups.get(self.context) is not self
 
+    def finish_sends(self) -> None:
+        """Let what has been sent reach its receivers without this process's further help."""
+        with contextlib.suppress(CollectiveError):  # it has failed, and the receivers will say why
+            for callback in self.before_close if self.failure is None else ():
+                callback()
+
     def close(self) -> None:
+        if not self.engine.stopped:
+            self.finish_sends()
         with self.engine.lock:
             if self.closed:
                 return

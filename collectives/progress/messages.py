@@ -19,7 +19,7 @@ class MessageKind(IntEnum):
     """What a message carries."""
 
     ARRAY = 0
-    GPU_ARRAY = 1  # it left a GPU, and should arrive on one
+    GPU_ARRAY = 1  # JSON about an array on a GPU; see core/gpu_messages.py
     CONTROL = 2  # an encoded control message
 
 

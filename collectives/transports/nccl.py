@@ -4,13 +4,10 @@ The headers have been compared on the host before anything is queued, so no kern
 call that will never come. NCCL's results are corrected where they would differ from NumPy's.
 """
 
-import os
-import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
@@ -22,9 +19,15 @@ from collectives.progress.control import Cause
 from collectives.progress.group import ProcessGroup
 from collectives.transports.backends import Piece, Transfer
 from collectives.transports.base import Transport
+from collectives.transports.nccl_library import (
+    NcclCommunicator,
+    binding,
+    is_allowed,
+    name_of,
+    retire,
+)
 
-if TYPE_CHECKING:
-    from cupy.cuda.nccl import NcclCommunicator
+Launch = Callable[[int, int, int], None]  # from the addresses of an array, its result and a stream
 
 TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64")
 
@@ -33,19 +36,11 @@ class NcclUnavailable(Exception):
     """These ranks can't use NCCL. The text says why."""
 
 
-def _binding() -> ModuleType:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # CuPy warns if the library is missing
-        from cupy.cuda import nccl
-    return nccl
-
-
 def connect(group: ProcessGroup, transport: Transport, gpus: Sequence[int]) -> "NcclBackend":
     """The backend for these local GPUs. Collective: all raise NcclUnavailable, or none does."""
-    nccl, runtime, choice = _binding(), sys.modules["cupy"].cuda.runtime, settings.transport()
-    own = [f"{os.uname().nodename}/{runtime.deviceGetPCIBusId(gpu)}" for gpu in gpus]
-    makes_id = nccl.available and group.process_index == 0 and choice != "mpi"
-    unique = list(nccl.get_unique_id()) if makes_id else []
+    nccl, choice, own = binding(), settings.transport(), list(map(name_of, gpus))
+    with Gpu(gpus[0]).scope():
+        unique = list(nccl.get_unique_id()) if is_allowed() and not group.process_index else []
     available, choices, names, uniques = zip(
         *transport.gather_json((bool(nccl.available), choice, own, unique))
     )
@@ -71,7 +66,7 @@ class NcclBackend:
     ) -> None:
         self._nccl, self._group, self._transport = nccl, group, transport
         self._ranks, self._size = group.local_ranks, group.size
-        self._gpus = [Gpu(index) for index in gpus]
+        self.gpus = [Gpu(index) for index in gpus]
         self._types = {np.dtype(name): getattr(nccl, f"NCCL_{name.upper()}") for name in TYPES}
         self._ops = {
             op: getattr(nccl, f"NCCL_{op.upper()}") for op in ("sum", "prod", "min", "max")
@@ -79,7 +74,7 @@ class NcclBackend:
         self._comms: list[NcclCommunicator] = []
         self._unfinished = 0  # the number of the last call queued since the host last waited
         with self._together():
-            for rank, gpu in zip(self._ranks, self._gpus):
+            for rank, gpu in zip(self._ranks, self.gpus):
                 with gpu.scope():
                     self._comms.append(nccl.NcclCommunicator(self._size, unique, rank))
         BEFORE_HOST_WAITS.append(self._drain)
@@ -97,18 +92,18 @@ class NcclBackend:
 
     def _each(
         self,
-        launch: Callable[["NcclCommunicator", GpuArray, GpuArray, int], None],
+        launch: Callable[[NcclCommunicator, GpuArray, GpuArray, int], None],
         *arrays: list[GpuArray],
     ) -> None:
         self._unfinished = self._group.lock.calls
         with self._together():
-            for comm, gpu, x, out in zip(self._comms, self._gpus, *arrays):
+            for comm, gpu, x, out in zip(self._comms, self.gpus, *arrays):
                 with gpu.scope():
                     launch(comm, x, out, gpu.stream().ptr)
 
     def _map(self, function: Callable[..., GpuArray], *arrays: list[GpuArray]) -> list[GpuArray]:
         results = []
-        for gpu, *arguments in zip(self._gpus, *arrays):
+        for gpu, *arguments in zip(self.gpus, *arrays):
             with gpu.scope():
                 results.append(function(*arguments))
         return results
@@ -128,19 +123,19 @@ class NcclBackend:
     ) -> bool:
         if call_hash is not None and not self._transport.agree(call_hash):
             return False
-        dtype, xp = xs[0].dtype, self._gpus[0].xp
+        dtype, xp = xs[0].dtype, self.gpus[0].xp
         # A communicator is tied to the GPUs of its first call; other arrays visit those.
-        xs = [gpu.put(x) for gpu, x in zip(self._gpus, xs)]
+        xs = [gpu.put(x) for gpu, x in zip(self.gpus, xs)]
         totals = [
             out if gpu.holds(out) else gpu.empty(out.shape, dtype)
-            for gpu, out in zip(self._gpus, outs)
+            for gpu, out in zip(self.gpus, outs)
         ]
         if not xs[0].size:
             return True
         if dtype.kind == "c" and op == "sum":
             self._reduce(xs, totals, op, np.dtype(dtype.char.lower()))
         elif dtype.kind == "c":
-            stacks = [gpu.empty((self._size, *xs[0].shape), dtype) for gpu in self._gpus]
+            stacks = [gpu.empty((self._size, *xs[0].shape), dtype) for gpu in self.gpus]
             self._gather(xs, stacks)
             rows = self._map(lambda stack: [stack[row, ...] for row in range(self._size)], stacks)
             totals = [dtypes.fold(pieces, op, total) for pieces, total in zip(rows, totals)]
@@ -160,6 +155,27 @@ class NcclBackend:
                 assign(out, total)
         return True
 
+    def direct_call(self, name: str, nbytes: int, dtype: np.dtype, setting: Any) -> Launch | None:
+        """For a process's only rank: the one call of NCCL's that `all_reduce` or `move` makes for
+        this collective, if they make only one. `setting` is its op or its root."""
+        comm, byte, group = self._comms[0], self._nccl.NCCL_UINT8, self._group
+        options: tuple[int, ...]
+        if name == "all_gather":
+            call, options = comm.allGather, (nbytes, byte)
+        elif name == "broadcast":
+            call, options = comm.broadcast, (nbytes, byte, setting)
+        elif dtype in self._types and setting in ("sum", "prod"):
+            count = nbytes // dtype.itemsize
+            call, options = comm.allReduce, (count, self._types[dtype], self._ops[setting])
+        else:
+            return None
+
+        def launch(x: int, result: int, stream: int) -> None:
+            self._unfinished = group.lock.calls
+            call(x, result, *options, stream)
+
+        return launch
+
     def _gather(self, xs: list[GpuArray], outs: list[GpuArray]) -> None:
         self._each(
             lambda comm, x, out, stream: comm.allGather(
@@ -170,13 +186,13 @@ class NcclBackend:
         )
 
     def _contiguous(self, rank: int, array: GpuArray) -> GpuArray:
-        gpu = self._gpus[rank - self._ranks.start]
+        gpu = self.gpus[rank - self._ranks.start]
         with gpu.scope():
             array = gpu.put(array)
             return array if array.flags.c_contiguous else array.copy(order="C")
 
     def _receive_buffer(self, rank: int, slot: GpuArray) -> GpuArray:
-        gpu = self._gpus[rank - self._ranks.start]
+        gpu = self.gpus[rank - self._ranks.start]
         direct = gpu.holds(slot) and slot.flags.c_contiguous
         return slot if direct else gpu.empty(slot.shape, slot.dtype)
 
@@ -199,12 +215,12 @@ class NcclBackend:
 
     def _make_adjacent(self, receives: list[Piece], buffers: list[GpuArray]) -> None:
         """NCCL's all-gather fills one buffer on each GPU, source after source."""
-        for local, gpu in enumerate(self._gpus):
-            own = buffers[local :: len(self._gpus)]
+        for local, gpu in enumerate(self.gpus):
+            own = buffers[local :: len(self.gpus)]
             if own[0] is not receives[local].array or not _adjacent(own):
                 whole = gpu.empty((self._size, *own[0].shape), own[0].dtype)
                 with gpu.scope():
-                    buffers[local :: len(self._gpus)] = [whole[row] for row in range(self._size)]
+                    buffers[local :: len(self.gpus)] = [whole[row] for row in range(self._size)]
 
     def _broadcast(self, root: int, kept: dict[int, GpuArray], buffers: list[GpuArray]) -> None:
         xs = [
@@ -240,19 +256,18 @@ class NcclBackend:
         self._unfinished = self._group.lock.calls
         with self._together():
             for method, rank, peer, array in transfers:
-                comm, gpu = (items[rank - self._ranks.start] for items in (self._comms, self._gpus))
+                comm, gpu = (items[rank - self._ranks.start] for items in (self._comms, self.gpus))
                 with gpu.scope():
                     getattr(comm, method)(
                         array.data.ptr, array.nbytes, self._nccl.NCCL_UINT8, peer, gpu.stream().ptr
                     )
 
     def _drain(self, index: int) -> None:
-        """Before the host blocks on a stream: wait for it here, where there is a deadline."""
+        """Before the host blocks on the current GPU, wait for it here, with a deadline."""
         group, number = self._group, self._unfinished
-        if not number or all(gpu.index != index for gpu in self._gpus):
+        if not number or all(gpu.index != index for gpu in self.gpus):
             return
-        with Gpu(index).scope():
-            event = Gpu(index).stream().record()
+        event = Gpu(index).stream().record()
 
         def over() -> bool:
             try:
@@ -272,9 +287,8 @@ class NcclBackend:
     def _end(self, failed: bool) -> None:
         if self._drain in BEFORE_HOST_WAITS:
             BEFORE_HOST_WAITS.remove(self._drain)
-        while self._comms:
-            comm = self._comms.pop()
-            comm.abort() if failed else comm.destroy()
+        comms, self._comms = self._comms, []
+        retire(zip(self.gpus, comms), failed)
 
 
 def _adjacent(arrays: list[GpuArray]) -> bool:

@@ -15,7 +15,16 @@ from pathlib import Path
 import numpy as np
 
 import collectives
-from collectives.backend import CPU, Device, dtypes, gpu_count, launchers, local_rank, open_gpu
+from collectives.backend import (
+    CPU,
+    Device,
+    dtypes,
+    gpu_count,
+    launchers,
+    local_rank,
+    open_gpu,
+    settings,
+)
 from launch import mpiexec
 from launch.bench import report
 from launch.bench.cases import SHAPES, Case, raw_mpi, raw_nccl
@@ -69,7 +78,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("collective", type=_some_of(list(SHAPES)), help=f"{', '.join(SHAPES)}, or all")
-    add("-n", dest="ranks", type=positive, help="processes (default 2); not needed under mpirun")
+    add(
+        "-n",
+        dest="ranks",
+        type=positive,
+        help="processes (default 2, or 1 on one GPU); not needed under mpirun",
+    )
     add("--threads", action="store_true", help="make the ranks threads of one process")
     add("-b", "--minbytes", type=size, default=8, help="first size (default 8)")
     add("-e", "--maxbytes", type=size, help="last size (default 128M)")
@@ -132,9 +146,12 @@ def _refuse_early(options: argparse.Namespace, local_ranks: int) -> None:
         raise UsageError("--plot needs matplotlib. Install the extra parallel-device[plot].")
     if options.device == "cuda":
         try:
-            open_gpu(0)
+            if not gpu_count():
+                open_gpu(0)  # for its message
         except RuntimeError as error:
             raise UsageError(str(error)) from None
+        if options.compare and local_ranks > gpu_count() and settings.transport() != "nccl":
+            raise UsageError(f"Raw NCCL needs a GPU for each rank. Pass -n {gpu_count()}.")
 
 
 def _peer(options: argparse.Namespace, comm: collectives.Communicator, device: Device) -> Peer:
@@ -233,7 +250,8 @@ def _bench(options: argparse.Namespace, comm: collectives.Communicator) -> int:
 
 def main(arguments: Sequence[str]) -> int:
     options, found = _parse(arguments), launchers.detect()
-    ranks = (found.size or collectives.world().size) if found else options.ranks or 2
+    usual = min(max(gpu_count(), 1), 2) if options.device == "cuda" else 2
+    ranks = (found.size or collectives.world().size) if found else options.ranks or usual
     _refuse_early(options, (found.local_size or 1) if found else ranks)
     if found and ranks > 1:
         if options.threads or options.ranks not in (None, ranks):

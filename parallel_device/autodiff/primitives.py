@@ -13,11 +13,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from collectives.backend import Array, Device, Shape, along, dtypes
+from collectives.backend import CPU, Array, Device, Shape, along, device_of_array, dtypes, on_gpu
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import LAYERS
 from parallel_device.core.dispatch import apply
-from parallel_device.core.gpu import module_of
+from parallel_device.core.gpu import indexing
+from parallel_device.core.gpu.arrays import module_of
 from parallel_device.core.op import NEVER, Op, primitive
 from parallel_device.core.state import PerDevice
 from parallel_device.core.tensor import ParallelTensor
@@ -63,6 +64,11 @@ def apply_like(like: Value, op: Op, *args: object) -> Any:
 def per_device(like: Value, function: Callable[..., Any], *args: object) -> Any:
     """`function` of each component's Python values."""
     return apply_like(like, derived, function, *args)
+
+
+def devices_of(like: Value) -> Any:
+    """As an op's argument, where each component is."""
+    return PerDevice(like._device.local_devices) if type(like) is ParallelTensor else CPU
 
 
 def count_along(shape: Shape, axes: tuple[int, ...]) -> int:
@@ -147,16 +153,19 @@ def is_basic(index: object) -> bool:
 
 
 @primitive(no_alias=True)
-def scatter(g: Part, index: object, shape: Shape) -> Part:
+def scatter(g: Part, index: Any, shape: Shape) -> Part:
     """Zeros of this shape, with `g` added at `index`: the transpose of indexing."""
-    xp = module_of(g)
-    total = xp.zeros(shape, g.dtype)
-    if is_basic(index):
+    total = module_of(g).zeros(shape, g.dtype)
+    if on_gpu(g):
+        local = device_of_array(g)
+        write = indexing.setitem if is_basic(index) else functools.partial(indexing.ufunc_at, "add")
+        write(local, total, index, g)
+    elif is_basic(index):
         total[index] = g
     elif type(index) is np.ndarray and index.dtype.kind == "i" and g.ndim > index.ndim and g.size:
         width = math.prod(shape[1:])  # np.add.at is several times faster on one axis
-        places = index.astype(np.intp)[..., None] * width + xp.arange(width)
-        xp.add.at(total.reshape(-1), places.ravel(), g.ravel())
+        places = index.astype(np.intp)[..., None] * width + np.arange(width)
+        np.add.at(total.reshape(-1), places.ravel(), g.ravel())
     else:
-        xp.add.at(total, index, g)
+        np.add.at(total, index, g)
     return total

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from parallel_device.core.gpu.arrays import is_writeable, set_writeable
 from parallel_device.core.numpy_ops import SET_FLAT
 
 if TYPE_CHECKING:
@@ -74,11 +75,14 @@ class Flags:
 
     def __getattr__(self, name: str) -> "int | ParallelTensor":
         tensor = self.__dict__["_tensor"]
-        return tensor._common([getattr(part.flags, name) for part in tensor._parts])
+        read = is_writeable if name == "writeable" else operator.attrgetter(f"flags.{name}")
+        return tensor._common(list(map(read, tensor._parts)))
 
     def __getitem__(self, name: str) -> "int | ParallelTensor":
+        if name in ("W", "WRITEABLE"):
+            return self.writeable
         return self._tensor._common([part.flags[name] for part in self._tensor._parts])
 
     def __setattr__(self, name: str, value: bool) -> None:
         for part in self._tensor._parts:
-            setattr(part.flags, name, value)
+            set_writeable(part, value) if name == "writeable" else setattr(part.flags, name, value)

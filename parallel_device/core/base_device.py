@@ -20,7 +20,15 @@ class BaseParallelDevice:
     Component i of this process is on `local_devices[i]`, and is rank `local_ids[i]` of `comm`.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "calls_numpy_directly", "count")  # for C to read
+    # Those that C reads at every op are slots.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "calls_numpy_directly",
+        "count",
+        "current_gpu",
+        "gpu_index",
+    )
 
     # Where the user's ops enter. Once a device has distributed arrays, it gets another of its own.
     apply: Callable[..., Any] = staticmethod(dispatch.apply)
@@ -35,6 +43,10 @@ class BaseParallelDevice:
         self.calls_numpy_directly = not self.gpus and profile.timeline is None
         # Those need one component in each process.
         self.may_use_fast_paths = self.calls_numpy_directly and comm.size == comm.process_count
+        # If it is one GPU, on the caller's stream: which, and CuPy's way to tell the current one.
+        self.gpu_index, first = local_devices[0].index, local_devices[0]
+        direct = self.count == 1 and first.follows_caller and profile.timeline is None
+        self.current_gpu = first.xp.cuda.runtime.getDevice if direct else None
         self.blas = blas.Sharing(sum(not local.gpu for local in local_devices))
         # Inside `device.run`: the device of which this is one component.
         self.whole: BaseParallelDevice | None = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from collectives.backend import Array, Device, assign, on_gpu, profile, refuse_mask, user_line
-from parallel_device.core import gpu
 from parallel_device.core.arguments import find, substitute
 from parallel_device.core.context import (
     CURRENT,
@@ -22,6 +20,8 @@ from parallel_device.core.context import (
     setting,
 )
 from parallel_device.core.extension import native
+from parallel_device.core.gpu import compute as gpu
+from parallel_device.core.gpu.arrays import GpuScalar, is_writeable
 from parallel_device.core.host_transfer import to_host_value
 from parallel_device.core.op import Op
 from parallel_device.core.results import pack_results
@@ -122,10 +122,7 @@ def evaluate(device: BaseParallelDevice | None, op: Op, args: Args, kwargs: Kwar
 def note_write(target: ParallelTensor, varying: bool) -> None:
     if target._is_scalar:
         raise TypeError("This tensor is a scalar, and can't be written. Use np.array(t) for one.")
-    storage = storage_of(target)
-    if storage.read_only:
-        raise ValueError("assignment destination is read-only")
-    storage.note_write(varying)
+    storage_of(target).note_write(varying)
 
 
 def parts_at(value: PyTree, index: int, hosts: list[Array]) -> PyTree:
@@ -201,7 +198,7 @@ def keep_replicated(targets: Sequence[object]) -> None:
     for target in targets:
         if type(target) is ParallelTensor and target.replicated and not target._is_scalar:
             for part in target._parts[1:]:
-                with contextlib.suppress(ValueError):  # it is read-only, and so was never written
+                if is_writeable(part):
                     assign(part, target._parts[0])
 
 
@@ -231,9 +228,9 @@ def compute_once(op: Op, device: BaseParallelDevice, rows: Sequence[Row]) -> lis
 def _copy_to(local: Device, targets: dict[int, Array], value: object) -> object:
     if id(value) in targets:
         return targets[id(value)]
-    if type(value) is gpu.GpuScalar or isinstance(value, np.number | np.bool_):
+    if type(value) is GpuScalar or isinstance(value, np.number | np.bool_):
         scalar = local.put(gpu.unwrapped(value), copy=True)
-        return gpu.GpuScalar(scalar) if local.gpu else scalar[()]
+        return GpuScalar(scalar) if local.gpu else scalar[()]
     if isinstance(value, ndarray) and value.dtype.kind not in "biufcV":  # no GPU can hold it
         return value.copy()
     return local.put(value, copy=True) if isinstance(value, ndarray) or on_gpu(value) else value

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,34 +9,11 @@ import numpy as np
 from collectives.backend import Array, device_of_array, on_gpu, to_host
 from parallel_device.core.context import LAYERS, LOCAL_VIEW, OPEN_SCOPES, report_other_thread
 from parallel_device.core.errors import varying_error
+from parallel_device.core.gpu.checks import run_deferred_checks
 from parallel_device.core.types import WEAK, Part
 
 if TYPE_CHECKING:
     from parallel_device.core.tensor import ParallelTensor
-
-MOST_DEFERRED = 1024
-
-_deferred: deque[tuple[Callable[[np.ndarray], None], Array]] = deque()
-
-
-def check_when_read(check: Callable[[np.ndarray], None], evidence: Array) -> None:
-    """Call `check` with `evidence` on the host: now, or for a GPU array at the next read, so that
-    the host needn't wait. A program that never reads waits once for many checks."""
-    if not on_gpu(evidence):
-        check(evidence)
-        return
-    _deferred.append((check, evidence))
-    if len(_deferred) >= MOST_DEFERRED:
-        run_deferred_checks()
-
-
-def run_deferred_checks() -> None:
-    while _deferred:
-        try:
-            check, evidence = _deferred.popleft()
-        except IndexError:  # another thread took it
-            return
-        check(to_host(evidence))
 
 
 def escape(tensor: ParallelTensor, how: str) -> None:

@@ -76,7 +76,7 @@ _declare(
 _declare(".view .getfield", reinterprets=True)
 _declare("reshape", methods_too=True, shape_arguments=slice(1, None))
 _declare("getitem", indexes=True, shape_from=ShapeFrom.INDEX)
-_declare("setitem", indexes=True, array_operands=(0, 2))
+_declare("setitem", indexes=True)
 _declare(
     "sum mean max min prod var std dot where concatenate stack cumsum argmax argmin copy",
     methods_too=True,

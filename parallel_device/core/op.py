@@ -86,6 +86,9 @@ class Op:
     array_operands: tuple[int, ...] = (0,)  # where CuPy takes only arrays, and NumPy also lists
     shape_arguments: slice | None = None  # those that CuPy needs on the host
 
+    gpu_plan: Any = None  # how it runs on a GPU, once it has; False for through the host
+    cupy_function: Callable[..., Any] | None = None  # if that is all there is to the plan
+
     # How a replay calls it
     view: bool = False  # with a basic index, it always gives a view, and reads no element
     fusible: bool = False  # `function` can be followed on the stand-ins of tracing.fusion

@@ -3,7 +3,7 @@
 import numpy as np
 
 from collectives.backend import Shape, on_gpu
-from parallel_device.core.gpu import module_of
+from parallel_device.core.gpu.arrays import module_of
 from parallel_device.core.op import NEVER, primitive
 from parallel_device.core.results import own_copy
 from parallel_device.core.types import Part

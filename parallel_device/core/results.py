@@ -11,10 +11,10 @@ from collectives.backend import Array, device_of_array, on_gpu, refuse_mask
 from parallel_device.core.arguments import rebuild
 from parallel_device.core.context import LAYERS
 from parallel_device.core.errors import VaryingError, varying_error
-from parallel_device.core.gpu import GpuScalar
+from parallel_device.core.gpu.arrays import GpuScalar, owner
 from parallel_device.core.op import Op
 from parallel_device.core.state import PerDevice
-from parallel_device.core.tensor import ParallelTensor, common, new_tensor, owner, storage_of
+from parallel_device.core.tensor import ParallelTensor, common, new_tensor, storage_of
 from parallel_device.core.types import WEAK, Part, PyTree
 
 if TYPE_CHECKING:

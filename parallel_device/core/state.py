@@ -20,7 +20,6 @@ class Storage:
         "frozen",
         "lent",
         "memory",
-        "read_only",
         "replica",
         "savers",
         "varying",
@@ -34,7 +33,6 @@ class Storage:
         self.lent = False  # the user's code has a writable array on it, whose writes go uncounted
         self.savers: dict[weakref.ref[Saver], None] = {}  # in order; each leaves when it dies
         self.frozen = False  # a 0-d GPU array that stands for a NumPy scalar
-        self.read_only = False  # CuPy's arrays have no such flag of their own
         self.memory: weakref.ref[Any] | None = None  # what the distributed arrays on it share
 
     def preserve_saved(self) -> None:

@@ -212,7 +212,7 @@ class ParallelTensor(WeaklyReferable):
 
     @property
     def base(self) -> ParallelTensor | None:
-        bases = [owner(part) for part in self._parts]
+        bases = list(map(_root, self._parts))
         if all(a is b for a, b in zip(bases, self._parts)) or not hasattr(bases[0], "dtype"):
             return None
         escape(self, "Reading .base")
@@ -463,8 +463,7 @@ def version_of(tensor: ParallelTensor) -> int:
     return tensor._storage.version if tensor._storage else 0
 
 
-def owner(array: Part) -> Part:
-    """The object whose memory an array uses."""
+def _root(array: Part) -> Part:
     while (base := getattr(array, "base", None)) is not None:
         array = base
     return array

@@ -15,7 +15,8 @@ from collectives.backend import Shape, on_gpu, to_host
 from parallel_device.core.context import LAYERS, LOCAL_VIEW
 from parallel_device.core.dispatch import apply
 from parallel_device.core.distributed_base import Distributed
-from parallel_device.core.host_transfer import escape, run_deferred_checks
+from parallel_device.core.gpu.checks import run_deferred_checks
+from parallel_device.core.host_transfer import escape
 from parallel_device.core.numpy_ops import function_op
 from parallel_device.core.op import Op
 from parallel_device.core.sparse import deferral

@@ -9,8 +9,9 @@ import numpy as np
 from parallel_device.core.arguments import substitute
 from parallel_device.core.context import CURRENT, setting
 from parallel_device.core.dispatch import apply
+from parallel_device.core.gpu.arrays import owner
 from parallel_device.core.host_transfer import to_host_value
-from parallel_device.core.tensor import ParallelTensor, owner
+from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import PyTree
 from parallel_device.distributed.redistribute import Operand, can_be_split, can_travel, laid_out
 from parallel_device.distributed.table import GROWING, Call, Lowered, lower

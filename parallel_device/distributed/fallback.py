@@ -5,12 +5,13 @@ import weakref
 from functools import partial
 from typing import Any
 
-from collectives.backend import on_gpu, user_line, warn
+from collectives.backend import user_line, warn
 from parallel_device.core.arguments import arrays_in, substitute
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import LAYERS
 from parallel_device.core.dispatch import apply, has_callback
 from parallel_device.core.distributed_base import mixing_error
+from parallel_device.core.gpu.arrays import is_writeable
 from parallel_device.core.tensor import ParallelTensor, storage_of
 from parallel_device.core.types import PyTree
 from parallel_device.distributed import strides
@@ -55,7 +56,7 @@ def whole(call: Call, x: Operand) -> Operand:
 def on_every_device(tensor: ParallelTensor, writeable: bool = True) -> DistributedArray:
     """A replicated tensor's memory, as a distributed array with a copy on each device."""
     part = tensor._parts[0]
-    writeable = writeable and (on_gpu(part) or part.flags.writeable)
+    writeable = writeable and is_writeable(part)
     access = strides.access_of(part.shape, part.strides, part.itemsize, writeable)
     return new_array(view_of(tensor, ...), everywhere(part.shape, tensor._device.size), access)
 

@@ -9,7 +9,6 @@ from collectives.backend import (
     Shape,
     axis_in,
     name_ranks,
-    on_gpu,
     refuse_mask,
     with_length,
 )
@@ -18,6 +17,7 @@ from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LAYERS, setting
 from parallel_device.core.dispatch import apply, device_of
 from parallel_device.core.errors import VaryingError
+from parallel_device.core.gpu.arrays import is_writeable
 from parallel_device.core.host_transfer import escape
 from parallel_device.core.primitives import copied_in, marked
 from parallel_device.core.tensor import ParallelTensor, new_tensor
@@ -144,7 +144,7 @@ def _assembled(device: BaseParallelDevice, t: object, axis: int, path: str) -> D
         layer.read_shape(t)
     if device.comm.process_count > 1:  # a replay couldn't tell that their lengths had changed
         escape(device.device_ids, "device.assemble, which asks the other processes for shapes")
-    own = [[x.shape, str(x.dtype), on_gpu(x) or x.flags.writeable] for x in t._parts]
+    own = [[x.shape, str(x.dtype), is_writeable(x)] for x in t._parts]
     shapes, kinds, flags = zip(*device.comm.all_gather_json("assemble", own, f"{path} axis={axis}"))
     for what, facts in (
         ("dtype", kinds),

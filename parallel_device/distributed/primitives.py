@@ -5,14 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from collectives.backend import Array, Device, Shape, device_of_array, on_gpu, warn
+from collectives.backend import Array, Device, Shape, device_of_array, warn
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.dispatch import apply
-from parallel_device.core.host_transfer import check_when_read
+from parallel_device.core.gpu.arrays import set_writeable
+from parallel_device.core.gpu.checks import check_when_read
 from parallel_device.core.numpy_ops import GETITEM
 from parallel_device.core.op import NEVER, THREADED_FROM, primitive
 from parallel_device.core.state import PerDevice
-from parallel_device.core.tensor import ParallelTensor, storage_of
+from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Part
 from parallel_device.distributed.boxes import Slices
 
@@ -48,19 +49,13 @@ def view_of(x: ParallelTensor, index: object) -> ParallelTensor:
 
 @primitive(threaded_from=NEVER, varying=lambda _: True)
 def locked(x: Array) -> Array:
-    """A view that can't be written; on a GPU, whose arrays have no such flag, a copy."""
-    if on_gpu(x):
-        return x.copy()
-    view = x.view()
-    view.flags.writeable = False
+    """A view that can't be written."""
+    set_writeable(view := x.view(), False)
     return view
 
 
 def read_only(x: ParallelTensor) -> ParallelTensor:
-    result = apply(locked, (x,))
-    if storage_of(result) is not x._storage:
-        storage_of(result).read_only = True
-    return result
+    return apply(locked, (x,))
 
 
 @primitive(no_alias=True, raw=True, varying=lambda *_: True)

@@ -116,7 +116,8 @@ def move_rows(kind: Collective, device: BaseParallelDevice, rows: Sequence[Row])
     own = [(x, {k: hashable(v) for k, v in given.items()}, label) for x, given, label in rows]
     _, settings, label = own[0]
     results: list[Part] = NotImplemented
-    if not device.gpus and all(row[1] == settings for row in own[1:]):
+    in_place = not device.gpus or (on_gpu(own[0][0]) and not label.on_host)
+    if in_place and all(row[1] == settings for row in own[1:]):
         xs = [np.asarray(x) if isinstance(x, np.number) else x for x, _, _ in own]
         results = device.comm.try_prepared(request_for(kind, settings, label.name, label.note), xs)
     if results is NotImplemented:
@@ -201,12 +202,13 @@ def on_leaves(
 
 
 def _is_unwatched(x: PyTree) -> bool:
-    """Whether `x` is one tensor of host arrays with axes, whose collective no layer need see."""
+    """Whether `x` is one tensor of arrays with axes, whose collective no layer need see."""
     if type(x) is not ParallelTensor or LAYERS.get():
         return False
     if x._scopes:
         report_other_thread(x)
-    return type(x._parts[0]) is np.ndarray and x._parts[0].ndim > 0
+    part = x._parts[0]
+    return (type(part) is np.ndarray or (x._device.gpus and on_gpu(part))) and part.ndim > 0
 
 
 def _fast_paths(x: PyTree) -> FastPaths | None:

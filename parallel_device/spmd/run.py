@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any, cast
 
 from collectives.backend import MultiRankCommunicator, entered, first_cause
-from parallel_device.core import gpu, pytree
+from parallel_device.core import pytree
 from parallel_device.core.arguments import substitute, tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LAYERS, LOCAL_VIEW, Layer, Stack
 from parallel_device.core.dispatch import descend, device_of
 from parallel_device.core.distributed_base import Distributed, per_device
 from parallel_device.core.errors import VaryingError
+from parallel_device.core.gpu import compute as gpu
 from parallel_device.core.host_transfer import escape, lend
 from parallel_device.core.op import Op
 from parallel_device.core.records import is_record, leaves_in

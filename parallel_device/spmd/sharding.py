@@ -27,7 +27,8 @@ from parallel_device.core.context import LAYERS
 from parallel_device.core.dispatch import apply, device_of
 from parallel_device.core.distributed_base import Distributed, per_device
 from parallel_device.core.errors import varying_error
-from parallel_device.core.host_transfer import escape, lend, run_deferred_checks, to_host_value
+from parallel_device.core.gpu.checks import run_deferred_checks
+from parallel_device.core.host_transfer import escape, lend, to_host_value
 from parallel_device.core.op import primitive
 from parallel_device.core.overlap import any_overlap
 from parallel_device.core.primitives import copied_in

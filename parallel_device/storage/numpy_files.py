@@ -19,7 +19,8 @@ from numpy.lib import format as npy_format
 from collectives.backend import dtypes, to_host
 from parallel_device.core.arguments import arrays_in, substitute
 from parallel_device.core.base_device import BaseParallelDevice
-from parallel_device.core.host_transfer import escape, run_deferred_checks, to_host_value
+from parallel_device.core.gpu.checks import run_deferred_checks
+from parallel_device.core.host_transfer import escape, to_host_value
 from parallel_device.core.tensor import ParallelTensor, new_tensor
 from parallel_device.distributed import strides
 from parallel_device.distributed.agreement import agreed

@@ -14,7 +14,8 @@ from parallel_device.core import pytree, pytree_json
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LAYERS, LOCAL_VIEW
 from parallel_device.core.dispatch import device_of
-from parallel_device.core.host_transfer import escape, run_deferred_checks
+from parallel_device.core.gpu.checks import run_deferred_checks
+from parallel_device.core.host_transfer import escape
 from parallel_device.core.results import dtype_label
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import WEAK, Json, Part, PyTree

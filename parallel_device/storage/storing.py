@@ -7,7 +7,8 @@ import numpy as np
 
 from collectives.backend import to_host
 from parallel_device.core.context import LOCAL_VIEW
-from parallel_device.core.host_transfer import escape, run_deferred_checks
+from parallel_device.core.gpu.checks import run_deferred_checks
+from parallel_device.core.host_transfer import escape
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.distributed.agreement import agreed
 from parallel_device.distributed.array import DistributedArray

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from collectives.backend import SOURCE_MAP, Device
-from parallel_device.core import gpu
 from parallel_device.core.arguments import rebuild
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.dispatch import compute_once, has_callback
+from parallel_device.core.gpu import compute as gpu
 from parallel_device.core.op import Op
 from parallel_device.core.types import Function, Kwargs, PyTree
 from parallel_device.tracing.tracer import Step, Variable, values_in

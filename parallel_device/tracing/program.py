@@ -97,7 +97,7 @@ class Program:
             if isinstance(item, PerDevice) and value.constant
         }
         sizes = [math.prod(x.shape) for step in self._steps for x in step.reads if x.forms]
-        self._is_large = max(sizes, default=0) >= POOLED_FROM
+        self._is_large = max(sizes, default=0) >= POOLED_FROM and not device.gpus
         self._replays_to_wait: int | None = min(OPTIMISED_FROM // (sum(sizes) + 1), MOST_WAITED)
         self._optimised: list[Function] = []
         self._has_callbacks = any(
@@ -113,7 +113,7 @@ class Program:
         if self._replays_to_wait is None:
             return
         self._replays_to_wait = None
-        if driver is None:
+        if driver is None and not all(local.gpu for local in self._device.local_devices):
             return
         with contextlib.suppress(CompileError), setting(CURRENT, None), setting(LAYERS, ()):
             sources = optimised(self._steps, self._inputs, self._outputs, self._fixed, self._device)

@@ -29,7 +29,7 @@ class Variable:
     """A variable of the recorded program."""
 
     name: str
-    forms: list[Form] = field(default_factory=list)  # each component's (dtype, shape), if NumPy's
+    forms: list[Form] = field(default_factory=list)  # each component's (dtype, shape)
     scalar: bool = False
     weak: bool = False
     dynamic: dynamic_shapes.Axes = dynamic_shapes.NONE  # those whose lengths a replay may change
@@ -121,7 +121,8 @@ class Tracer(Layer):
             return value
         self.scope.include(item)
         value.weak = type(item._parts[0]) in WEAK
-        if all(type(part) is np.ndarray or isinstance(part, np.generic) for part in item._parts):
+        on_cpus = all(type(x) is np.ndarray or isinstance(x, np.generic) for x in item._parts)
+        if on_cpus or all(map(on_gpu, item._parts)):
             value.forms = [(part.dtype, part.shape) for part in item._parts]
             value.all_strides = [part.strides for part in item._parts]
         value.scalar, value.is_view = item._is_scalar, item._storage is not None

@@ -4,45 +4,61 @@ input's positions to see where each element came from, and add each cotangent ba
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from types import MethodDescriptorType
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from collectives.backend import Index, Shape
-from parallel_device.autodiff.primitives import Value, apply_like, is_basic, per_device, shapes_of
+from collectives.backend import Array, Device, Index, Shape
+from parallel_device.autodiff.primitives import (
+    Value,
+    apply_like,
+    devices_of,
+    filled,
+    is_basic,
+    per_device,
+    shapes_of,
+)
 from parallel_device.autodiff.rules.movement import scatter_back
 from parallel_device.autodiff.rules.table import (
     RULES,
     Pullbacks,
     Rule,
     composite,
+    operand,
     rule,
     same,
     unsupported,
 )
 from parallel_device.core.arguments import tensors_in
 from parallel_device.core.dispatch import apply
-from parallel_device.core.numpy_ops import SET_FLAT, SETITEM, keys_of
+from parallel_device.core.gpu import compute as gpu
+from parallel_device.core.numpy_ops import SET_FLAT, SETITEM, function_op, keys_of, method_op
 from parallel_device.core.op import Op, primitive
 from parallel_device.core.types import Args, Kwargs
 
 
-@primitive(no_alias=True, on_host=True)
+@primitive(no_alias=True, raw=True)
 def origins(
-    function: Callable[..., Any], args: Args, kwargs: Kwargs, data: Sequence[int], traced: int
-) -> list[np.ndarray]:
+    op: Op, args: Args, kwargs: Kwargs, data: Sequence[int], traced: int, local: Device
+) -> list[Array]:
     """For each element of the op's results, its flat position in argument `traced`, or -1.
     The arguments at the positions `data` are given by their shapes."""
-    stand_ins = list(args)
-    for position in data:
-        count = math.prod(args[position])
-        values = np.arange(1, count + 1) if position == traced else np.zeros(count, np.intp)
-        stand_ins[position] = values.reshape(args[position])
-    results = function(*stand_ins, **kwargs)
-    return [
-        np.asarray(r - 1) for r in (results if isinstance(results, list | tuple) else [results])
-    ]
+    stand_ins, xp = list(args), local.xp
+    with local.scope():
+        for position in data:
+            count = math.prod(args[position])
+            values = xp.arange(1, count + 1) if position == traced else xp.zeros(count, np.intp)
+            stand_ins[position] = values.reshape(args[position])
+        if local.gpu:
+            results = gpu.unwrapped(gpu.compute(op, local, tuple(stand_ins), kwargs))
+        else:
+            results = op.function(*stand_ins, **kwargs)
+        results = stand_ins[0] if results is None else results  # it has written that
+        return [
+            xp.asarray(r - 1) for r in (results if isinstance(results, list | tuple) else [results])
+        ]
 
 
 def _with_spare(shape: Shape) -> Shape:
@@ -51,7 +67,7 @@ def _with_spare(shape: Shape) -> Shape:
 
 def _move_back(
     g: Value,
-    function: Callable[..., Any],
+    op: Op,
     args: Args,
     kwargs: Kwargs,
     data: Sequence[int],
@@ -59,7 +75,7 @@ def _move_back(
 ) -> Value:
     cotangents = g if isinstance(g, list) else [g]
     some = next(cotangent for cotangent in cotangents if cotangent is not None)
-    maps = apply_like(some, origins, function, args, kwargs, data, traced)
+    maps = apply_like(some, origins, op, args, kwargs, data, traced, devices_of(some))
     flat = per_device(
         some, _with_spare, args[traced]
     )  # the last place takes what came from elsewhere
@@ -67,37 +83,40 @@ def _move_back(
     return sum(others, total)[:-1].reshape(args[traced])
 
 
-def moving(
-    function: Callable[..., Any], data: tuple[int, ...], args: Args, kwargs: Kwargs
-) -> Pullbacks:
+def moving(op: Op, data: tuple[int, ...], args: Args, kwargs: Kwargs) -> Pullbacks:
     """The pullbacks of a call whose arguments at the positions `data` are moved."""
     data = tuple(position for position in data if position < len(args))
     shaped = tuple(shapes_of(arg) if i in data else arg for i, arg in enumerate(args))
     return [
-        (_move_back, function, shaped, kwargs, data, i) if i in data else None
-        for i in range(len(args))
+        (_move_back, op, shaped, kwargs, data, i) if i in data else None for i in range(len(args))
     ]
 
 
-def _moving_rule(function: Callable[..., Any], data: tuple[int, ...]) -> Rule:
-    return Rule(lambda out, *args, **kwargs: moving(function, data, args, kwargs), data == (0,))
+def _moving_rule(op: Op, data: tuple[int, ...]) -> Rule:
+    return Rule(lambda out, *args, **kwargs: moving(op, data, args, kwargs), data == (0,))
+
+
+def op_of(key: Any) -> Op:
+    if key is SET_FLAT.rule_key:
+        return SET_FLAT
+    return method_op(key.__name__) if isinstance(key, MethodDescriptorType) else function_op(key)
 
 
 def _declare_moves(names: str, *data: int) -> None:
     for key in keys_of(tuple(names.split())):
-        RULES[key] = _moving_rule(key, data)
+        RULES[key] = _moving_rule(op_of(key), data)
 
 
 _declare_moves(
-    "tile repeat rollaxis fliplr flipud rot90 diag diagflat diagonal take "
-    "take_along_axis .compress delete split array_split hsplit vsplit dsplit unstack "
+    "tile repeat rollaxis fliplr flipud rot90 diag diagflat diagonal "
+    "take_along_axis .compress delete unstack "
     "linalg.diagonal",
     0,
 )
 _declare_moves("insert", 0, 2)
-RULES[np.compress] = _moving_rule(np.compress, (1,))
+RULES[np.compress] = _moving_rule(op_of(np.compress), (1,))
 for _key in (np.resize, np.lib.stride_tricks.sliding_window_view):
-    RULES[_key] = _moving_rule(_key, (0,))
+    RULES[_key] = _moving_rule(op_of(_key), (0,))
 
 
 @rule("pad")
@@ -107,7 +126,64 @@ def _pad(
     moves = mode in ("constant", "edge", "wrap", "reflect", "symmetric")
     if not moves or options.get("reflect_type", "even") != "even":
         raise unsupported(f"pad with mode {mode!r} and {options or 'its defaults'}")
-    return moving(np.pad, (0,), (array, pad_width, mode), {})
+    if mode == "constant" and not isinstance(pad_width, dict) and not tensors_in([pad_width]):
+        widths = np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
+        return [
+            (operator.getitem, tuple(slice(before, -after or None) for before, after in widths))
+        ]
+    return moving(op_of(np.pad), (0,), (array, pad_width, mode), {})
+
+
+# The commonest moves need no positions.
+
+
+@rule("take", linear=True)
+def _take(
+    result: Value,
+    a: Value,
+    indices: Any,
+    axis: int | None = None,
+    out: None = None,
+    mode: str = "raise",
+) -> Pullbacks:
+    if axis is None or mode != "raise" or getattr(operand(indices), "dtype", None) == np.bool_:
+        return moving(op_of(np.take), (0,), (a, indices, axis, None, mode), {})
+    return [(scatter_back, (*[slice(None)] * (axis % a.ndim), operand(indices)), shapes_of(a))]
+
+
+def _join_back(g: Value, axis: int, shapes: list[Any]) -> Value:
+    some = next(piece for piece in g if piece is not None)
+    pieces = [
+        apply_like(some, filled, shape, 0, some.dtype, devices_of(some)) if piece is None else piece
+        for piece, shape in zip(g, shapes)
+    ]
+    return np.concatenate(pieces, axis)
+
+
+def _cuts_in_order(cuts: object) -> bool:
+    if type(cuts) is list and all(type(n) is int for n in cuts):
+        return [0, *cuts] == sorted([0, *cuts])
+    return type(cuts) is int
+
+
+def _declare_split(name: str, fixed_axis: int | None) -> None:
+    @rule(name, linear=True)
+    def pullbacks(out: Value, ary: Value, indices_or_sections: Any, axis: int = 0) -> Pullbacks:
+        if not _cuts_in_order(cuts := indices_or_sections):
+            given = (ary, cuts) if fixed_axis is not None else (ary, cuts, axis)
+            return moving(op_of(getattr(np, name)), (0,), given, {})
+        axis = axis if fixed_axis is None else min(fixed_axis, ary.ndim - 1)
+        return [(_join_back, axis, list(map(shapes_of, out)))]
+
+
+for _name, _axis in {
+    "split": None,
+    "array_split": None,
+    "vsplit": 0,
+    "hsplit": 1,
+    "dsplit": 2,
+}.items():
+    _declare_split(_name, _axis)
 
 
 def _declare_joiner(indexer: Any, name: str) -> None:
@@ -118,7 +194,7 @@ def _declare_joiner(indexer: Any, name: str) -> None:
 
     def pullbacks(out: Value, *items: object) -> Pullbacks:
         data = tuple(i for i, item in enumerate(items) if type(item) is not str)
-        return moving(join, data, items, {})
+        return moving(op, data, items, {})
 
     op = Op(name, join, no_alias=True, on_host=True)
     RULES[join] = Rule(pullbacks)
@@ -143,30 +219,20 @@ def _blank(g: Value, index: Index) -> Value:
     return g
 
 
-def _after(write: Callable[..., Any]) -> Callable[..., Value]:
-    """A function that writes its first argument, as one that returns it."""
-
-    def returning(target: Value, *args: Any, **kwargs: Any) -> Value:
-        write(target, *args, **kwargs)
-        return target
-
-    return returning
-
-
 @rule(SETITEM)
 def _setitem(out: Value, target: Value, index: object, value: Value) -> Pullbacks:
     if is_basic(index):
         return [(_blank, index), None, (operator.getitem, index)]
-    return moving(_after(operator.setitem), (0, 2), (target, index, value), {})  # the last one wins
+    return moving(SETITEM, (0, 2), (target, index, value), {})  # the last one wins
 
 
 def _add_at_rule(take: Callable[..., Value]) -> Rule:
     return Rule(lambda out, target, index, value: [(same,), None, (take, index)])
 
 
-def _writer_rule(write: Callable[..., None], source: int) -> Rule:
+def _writer_rule(write: Any, source: int) -> Rule:
     """For an op that moves the elements of its argument `source` into its first."""
-    return _moving_rule(_after(write), (0, source))
+    return _moving_rule(op_of(write), (0, source))
 
 
 # The rules of ops that write their first argument. `out` is that argument, after the write.

@@ -18,7 +18,7 @@ from parallel_device.autodiff.primitives import (
     shapes_of,
 )
 from parallel_device.autodiff.rules.movement import scatter_back, spread_to
-from parallel_device.autodiff.rules.origins import moving
+from parallel_device.autodiff.rules.origins import moving, op_of
 from parallel_device.autodiff.rules.table import (
     Pullbacks,
     composite,
@@ -165,7 +165,7 @@ def _einsum(
     arrays = [operand(x) for x in operands]
     terms, output = _subscripts(spec, [np.ndim(x) for x in arrays])
     if len(set(terms[0])) < len(terms[0]):
-        return moving(np.einsum, (1,), (spec, *arrays), {})
+        return moving(op_of(np.einsum), (1,), (spec, *arrays), {})
     pullbacks: Pullbacks = [None]
     for i, (term, x) in enumerate(zip(terms, arrays)):
         others = terms[:i] + terms[i + 1 :], arrays[:i] + arrays[i + 1 :]

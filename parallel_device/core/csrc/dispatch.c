@@ -10,7 +10,7 @@
 // clang-format off
 #define NAMES(X) \
     X(_device) X(_parts) X(_scopes) X(_storage) X(_varying) X(blame) X(calls_numpy_directly) \
-    X(collective) X(count) X(device) X(function) X(handle) X(layer) X(max_readonly_args) X(no_alias) \
+    X(collective) X(count) X(cupy_function) X(current_gpu) X(gpu_index) X(ndim) X(device) X(function) X(handle) X(layer) X(max_readonly_args) X(no_alias) \
     X(opaque) X(out) X(simple) X(threaded_from) X(transparent) X(values) X(varying)
 // clang-format on
 NAMES(DECLARE)
@@ -194,14 +194,35 @@ static bool is_usual(PyObject *op, PyObject *args, PyObject *kwargs, Found *foun
     for (Py_ssize_t at = 0; PyDict_Next(kwargs, &at, &key, &value);)
         if (!PyUnicode_Check(key) || !PyUnicode_Compare(key, name_out) || !scan(value, found, 0))
             return false;
-    return found->device && IS_SET(found->device, calls_numpy_directly);
+    return found->device;
+}
+
+/* On a device that is one GPU, if that is current: what CuPy's function gives, where it needs no
+ * correction, and that is an array with axes. Otherwise NULL, with no error. */
+static PyObject *on_gpu(PyObject *op, PyObject *args, Found *found) {
+    OWNED function = GET(op, cupy_function);
+    OWNED ask = function ? GET(found->device, current_gpu) : NULL;
+    if (!ask || function == Py_None || ask == Py_None) return NULL;
+    OWNED index = GET(found->device, gpu_index);
+    OWNED current = index ? PyObject_CallNoArgs(ask) : NULL;
+    if (!current || PyObject_RichCompareBool(index, current, Py_EQ) != 1) return NULL;
+    OWNED row = part_at(args, 0);
+    OWNED result = row ? PyObject_Call(function, row, NULL) : NULL;
+    OWNED axes = result && !is_array(result) ? PyObject_GetAttr(result, name_ndim) : NULL;
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+    OWNED parts = axes && PyObject_IsTrue(axes) ? Py_BuildValue("[O]", result) : NULL;
+    return parts ? new_tensor(found->device, parts, found->varying ? Py_True : Py_False) : NULL;
 }
 
 static PyObject *evaluated(PyObject *device, PyObject *op, PyObject *args, PyObject *kwargs) {
     OWNED tensors = PyList_New(0);
     if (!tensors) return NULL;
     Found found = {.device = device == Py_None ? NULL : device, .tensors = tensors};
-    if (is_usual(op, args, kwargs, &found)) {
+    bool usual = is_usual(op, args, kwargs, &found);
+    if (usual && !IS_SET(found.device, calls_numpy_directly)) {
+        PyObject *result = PyDict_GET_SIZE(kwargs) ? NULL : on_gpu(op, args, &found);
+        if (result) return result;
+    } else if (usual) {
         Py_ssize_t count = (Py_ssize_t)NUMBER(found.device, count);
         if (count == 1 || found.elements < NUMBER(op, threaded_from) || IS_SET(op, collective)) {
             OWNED results =

@@ -12,8 +12,9 @@ import numpy as np
 
 from collectives.backend import Array, Shape
 from parallel_device.core.dispatch import apply
-from parallel_device.core.gpu import module_of
-from parallel_device.core.host_transfer import check_when_read
+from parallel_device.core.gpu.arrays import module_of
+from parallel_device.core.gpu.checks import check_when_read
+from parallel_device.core.gpu.indexing import require_inside
 from parallel_device.core.numpy_ops import GETITEM, SETITEM
 from parallel_device.core.op import primitive
 from parallel_device.core.tensor import ParallelTensor
@@ -108,19 +109,13 @@ def _advanced(call: Call, x: Operand, index: object) -> Advanced | None:
     return Advanced(view, arrays, axes, positions[0][1] if adjacent else 0)
 
 
-def _require_inside(length: int, axis: int, extremes: np.ndarray) -> None:
-    for index in extremes.tolist():
-        if not -length <= index < length:
-            raise IndexError(f"index {index} is out of bounds for axis {axis} with size {length}")
-
-
 @primitive(no_alias=True)
 def _from_zero(index: Array, length: int, axis: int) -> Array:
     """A copy, checked, in which negative indices count from the start."""
     xp, own = module_of(index), index.astype(np.intp)
     if own.size:
         extremes = xp.stack([own.min(), own.max()])
-        check_when_read(lambda found: _require_inside(length, axis, found), extremes)
+        check_when_read(lambda found: require_inside(length, axis, found), extremes)
         if xp is not np or extremes[0] < 0:
             own %= length
     return own

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from collectives.backend import Array, Shape, dtypes
 from parallel_device.core.dispatch import apply
-from parallel_device.core.gpu import module_of
+from parallel_device.core.gpu.arrays import module_of
 from parallel_device.core.op import ShapeFrom, primitive
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import Axis, Kwargs

@@ -71,6 +71,7 @@ class Graph:
     """The nodes of one loop, each after its arguments."""
 
     shape: Shape
+    on_gpu: bool = False
     row_axes: int = 0  # how many of the last axes its reductions are over
     nodes: list[Node] = field(default_factory=list)
 

@@ -6,12 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from collectives.backend import Shape
+from collectives.backend import Device, Shape
 from parallel_device.core.arguments import substitute
 from parallel_device.core.numpy_ops import SETITEM
 from parallel_device.core.types import WEAK, Part
 from parallel_device.distributed.strides import Strides
 from parallel_device.tracing.fusion.constants import Constants
+from parallel_device.tracing.fusion.gpu_kernel import GpuKernel
 from parallel_device.tracing.fusion.graph import Graph, Kind, Store, Unfusable
 from parallel_device.tracing.fusion.kernel import Kernel
 from parallel_device.tracing.fusion.memory import Memory
@@ -33,10 +34,10 @@ class Group:
     """The steps so far, the values that they give, and what they write into earlier arrays."""
 
     def __init__(
-        self, shape: Shape, memory: Memory, origins: Origins, constants: Constants
+        self, shape: Shape, local: Device, memory: Memory, origins: Origins, constants: Constants
     ) -> None:
         self.steps: list[Step] = []
-        self.graph = Graph(shape)
+        self.graph, self._local = Graph(shape, local.gpu), local
         self.values: dict[Variable, Symbol] = {}
         self.stores: dict[Elements, Store] = {}
         self.views: list[Step] = []  # of its values; where needed, they are taken after the loop
@@ -150,7 +151,7 @@ class Group:
         results: Sequence[Variable],
         spares: Sequence[Variable],
         unfused: Callable[..., list[Part]],
-    ) -> tuple[Kernel, list[Variable]]:
+    ) -> tuple[Kernel | GpuKernel, list[Variable]]:
         """The one that gives these values; and the `spares`, among its inputs, that it reuses."""
         graph, inputs, stores = self.graph, self.inputs, [*self.stores.values()]
         free, reused = [x for x in spares if self._is_apart_from_stores(x)], []
@@ -167,6 +168,8 @@ class Group:
             else:
                 new.append(partial(_NEW, result.shape, result.dtype, None, 0, result.strides))
         require(stores)
+        if graph.on_gpu:
+            return GpuKernel(self._local, graph, stores, inputs, results, unfused), []
         plan = Plan(graph, stores)
         sources = [x.access.source for x in plan.loads if x.access] + [
             x.access.source for x in stores

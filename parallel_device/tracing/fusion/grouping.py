@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from collectives.backend import Shape
+from collectives.backend import Device, Shape
 from parallel_device.core.numpy_ops import GETITEM, SETITEM
 from parallel_device.core.op import Op
 from parallel_device.core.types import Part
@@ -76,7 +76,7 @@ def _can_go_before(step: Step, group: Group, memory: Memory, constants: Constant
 
 
 def grouped(
-    steps: Sequence[Step], outputs: Sequence[Variable], constants: Constants
+    steps: Sequence[Step], outputs: Sequence[Variable], constants: Constants, local: Device
 ) -> list[Step | Group]:
     steps = list(_with_whole_writes(steps, constants))
     memory, origins = Memory(steps, outputs), _origins(steps, constants)
@@ -89,7 +89,8 @@ def grouped(
             if _can_go_before(step, group, memory, constants):
                 items.insert(-1, step)
                 continue
-        group = Group(shape, memory, origins, constants) if (shape := _loop_shape(step)) else None
+        shape = _loop_shape(step)
+        group = Group(shape, local, memory, origins, constants) if shape else None
         if group is not None and not group.take(step):
             group = None
         items.append(group or step)

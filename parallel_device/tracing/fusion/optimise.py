@@ -70,9 +70,11 @@ class Component:
         outputs, constants = self._outputs, self._constants
         rank, ranks = self._device.local_ids[self._index], self._device.local_ids
         peak = max(bytes_in_use(self._steps, outputs, {}), default=0)
-        steps = fold(self._steps, outputs, constants)
-        steps = needed(Patcher(steps, outputs, constants, rank, ranks).rewritten, outputs)
-        items = grouped(steps, outputs, constants)
+        steps, local = self._steps, self._device.local_devices[self._index]
+        if not local.gpu:
+            steps = fold(steps, outputs, constants)
+            steps = needed(Patcher(steps, outputs, constants, rank, ranks).rewritten, outputs)
+        items = grouped(steps, outputs, constants, local)
         fuser = Fuser(items, outputs, self._unfuser)
         choices = [fuser.fused(x) if isinstance(x, Group) else [x] for x in items]
         # A loop needs all its arguments and results at once, where steps free some as they go.
@@ -106,9 +108,8 @@ def optimised(
 ) -> list[Source]:
     """Each component's code. `fixed` are the inputs that never change. May raise CompileError."""
     components = [Component(steps, inputs, outputs, fixed, device, i) for i in range(device.count)]
-    for component, local in zip(components, device.local_devices):
-        if not local.gpu:
-            component.optimise()
+    for component in components:
+        component.optimise()
     kernels = [kernel for component in components for kernel in component.kernels]
     stages = (stage.function for kernel in kernels for stage in kernel.plan.stages)
     addresses = addresses_of(text for text in stages if isinstance(text, str))

@@ -20,6 +20,7 @@ from collectives.backend import Shape
 from parallel_device.core.types import WEAK, Args, Axis, Kwargs
 from parallel_device.distributed.strides import Strides, is_contiguous, memory_order
 from parallel_device.tracing.fusion.c_source import is_inlined
+from parallel_device.tracing.fusion.cuda_source import is_written
 from parallel_device.tracing.fusion.graph import Graph, Kind, Node, Unfusable, is_known
 from parallel_device.tracing.tracer import Variable
 
@@ -96,7 +97,9 @@ class Builder:
             for x, dtype in zip(operands, dtypes)
         ]
         node = self.add(kind, dtypes[-1], args, per_row=per_row, **facts)
-        if not is_inlined(node):  # NumPy's loop may take another way for other strides
+        if self.graph.on_gpu:
+            require(is_written(node))
+        elif not is_inlined(node):  # NumPy's loop may take another way for other strides
             require(all(not x.shape or (x.shape == shape and x.forwards) for x in operands))
         in_order = all(x.in_order for x in operands)
         return Symbol(self, dtypes[-1], shape, node, None, squeezed, in_order, in_order)
@@ -125,6 +128,7 @@ class Builder:
     ) -> Symbol:
         graph, axes = self.graph, sorted(normalize_axis_tuple(axis, x.ndim))  # type: ignore[arg-type]
         count = len(axes)
+        require(not graph.on_gpu)
         require(x.shape == graph.shape and x.contiguous and graph.row_axes in (0, count))
         require(0 < count < x.ndim and axes[0] == x.ndim - count)
         require(1 < math.prod(x.shape[-count:]) <= min(LONGEST_ROW, np.getbufsize()))

@@ -11,6 +11,7 @@ import numpy
 
 from cupy import cuda  # noqa: F401
 from cupy._array import array, asarray, forward, ndarray, ufunc  # noqa: F401
+from cupy._kernel import ElementwiseKernel  # noqa: F401
 
 __version__ = "14.2.0"
 IS_STAND_IN = True
@@ -40,3 +41,7 @@ _fill(globals(), numpy, LACKING[""])
 for _name in ("linalg", "fft"):
     globals()[_name] = sys.modules[f"cupy.{_name}"] = _module = types.ModuleType(f"cupy.{_name}")
     _fill(vars(_module), getattr(numpy, _name), LACKING[_name])
+lib = sys.modules["cupy.lib"] = types.ModuleType("cupy.lib")
+lib.stride_tricks = sys.modules["cupy.lib.stride_tricks"] = types.ModuleType("stride_tricks")
+for _name in ("as_strided", "sliding_window_view"):
+    setattr(lib.stride_tricks, _name, forward(getattr(numpy.lib.stride_tricks, _name)))

@@ -8,7 +8,7 @@ import weakref
 
 import numpy
 
-from cupy import cuda
+from cupy import _differences, cuda
 
 MEMORY = 1 << 30  # the largest allocation
 MAKERS = "zeros ones empty full arange eye identity linspace logspace tri indices einsum".split()
@@ -25,6 +25,7 @@ class Allocation:
     def __init__(self, owner):
         self.owner, self.device = owner, cuda.runtime.getDevice()
         self.stream, self.turn = None, 0
+        cuda.runtime.contexts.add(self.device)
         key = id(self)
         _allocations[key] = weakref.ref(self, lambda _: _allocations.pop(key, None))
 
@@ -32,10 +33,16 @@ class Allocation:
         if self.device != cuda.runtime.getDevice():
             raise AssertionError(f"an array of GPU {self.device} was used with another current")
         stream = cuda.get_current_stream()
-        if self.stream not in (None, stream) and self.turn > self.stream.finished:
+        if self.stream not in (None, stream) and not stream.is_after(self.stream, self.turn):
             if stream.non_blocking or self.stream.non_blocking:
                 raise AssertionError("an array was used on another stream before its own finished")
         self.stream, self.turn = stream, stream.enqueue()
+
+
+class _Unlocked:
+    def __init__(self, array):
+        self.base = array
+        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
 
 
 def _owner(array):
@@ -82,6 +89,8 @@ def _wrap(value, seen):
             source._allocation,
             source if source.base is None else source.base,
         )
+    if source is not None and not value.flags.writeable:  # CuPy has no read-only views
+        value = numpy.asarray(_Unlocked(value)).view(value.dtype)
     result._array = value
     return result
 
@@ -90,7 +99,10 @@ def _call(function, args, kwargs):
     seen = []
     args, kwargs = _unwrap((args, kwargs), seen)
     with numpy.errstate(all="ignore"):
-        return _wrap(function(*args, **kwargs), seen)
+        result = _wrap(_differences.like_cupys(function)(*args, **kwargs), seen)
+    if function.__name__ in ("as_strided", "sliding_window_view"):
+        result.base = None
+    return result
 
 
 def _refuse_keywords(name, kwargs):
@@ -147,7 +159,11 @@ def array(obj, dtype=None, copy=True, order="K", subok=False, ndmin=0, *, blocki
         copy = True
     else:
         obj = _unwrap(obj, seen)
-    return _wrap(numpy.array(obj, dtype, copy=copy or None, order=order, ndmin=ndmin), seen)
+    value = numpy.array(obj, dtype, copy=copy or None, order=order, ndmin=ndmin)
+    if not seen and isinstance(obj, numpy.ndarray) and not blocking:
+        if cuda.pinned_memory.is_memory_pinned(obj.ctypes.data):  # it is read later
+            cuda.get_current_stream().later.append(lambda: numpy.copyto(value, obj))
+    return _wrap(value, seen)
 
 
 def asarray(a, dtype=None, order=None, *, copy=None, blocking=False):
@@ -164,7 +180,8 @@ class ndarray:
 
     @property
     def data(self):
-        return types.SimpleNamespace(ptr=self._array.ctypes.data if self.size else 0)
+        pointer, memory = self._array.ctypes.data if self.size else 0, self._allocation
+        return types.SimpleNamespace(ptr=pointer, mem=memory, device_id=memory.device)
 
     @property
     def flags(self):
@@ -173,7 +190,8 @@ class ndarray:
 
     def get(self, stream=None, order="C", out=None, blocking=True):
         self._allocation.use()
-        value, stream = self._array.copy(order), cuda.get_current_stream()
+        stream = cuda.get_current_stream()
+        value = self._array.copy(order)
         if out is None:
             out = numpy.empty_like(value)
         if (out.shape, out.dtype) != (value.shape, value.dtype):

@@ -32,6 +32,9 @@ _OPS = [
 ]  # fmax drops NaN, as NCCL does
 
 calls = []  # the names of all calls, for tests to look at
+# Destroy and abort wait for the node's other ranks. A test clears this to make those late.
+peers_have_ended = threading.Event()
+peers_have_ended.set()
 
 
 class NcclError(RuntimeError):
@@ -204,8 +207,12 @@ class NcclCommunicator:
         assert self._open, "the communicator has been destroyed"
 
     def abort(self):
-        calls.append("abort")
-        self._open = False
+        self._end("abort")
 
     def destroy(self):
+        self._end("destroy")
+
+    def _end(self, name):
+        calls.append(name)
+        peers_have_ended.wait()
         self._open = False

@@ -4,6 +4,7 @@ import time
 
 COUNT = int(os.environ.get("FAKE_GPU_COUNT", "4"))
 clock = time.perf_counter
+contexts = set()  # the GPUs on which this process has made one
 
 
 class CUDARuntimeError(RuntimeError):
@@ -14,7 +15,7 @@ class _Thread(threading.local):
     """A new thread starts on GPU 0 and its default stream."""
 
     def __init__(self):
-        self.devices, self.streams = [0], []
+        self.device, self.earlier, self.streams = 0, [], []
 
 
 thread = _Thread()
@@ -28,7 +29,12 @@ def getDeviceCount():
 
 def getDevice():
     getDeviceCount()
-    return thread.devices[-1]
+    return thread.device
+
+
+def setDevice(device):
+    thread.device = device
+    contexts.add(device)
 
 
 def deviceGetPCIBusId(device):

@@ -1,6 +1,8 @@
 """What is particular to GPUs. Tests that look inside the stand-in skip on real ones."""
 
+import gc
 import sys
+import time
 
 import numpy
 import pytest
@@ -9,8 +11,9 @@ import collectives
 import parallel_device as par
 import parallel_device.numpy as np
 from collectives.arrays.devices import gpu_count
+from collectives.transports.nccl_library import wait_for_retired
 from parallel_device import nn
-from parallel_device.core import gpu
+from parallel_device.core.gpu import compute as gpu
 from tests.support import ROOT, assert_holds, cli, mpirun, run, values, write_script
 
 cupy = pytest.importorskip("cupy")
@@ -78,7 +81,7 @@ def test_a_step_never_waits_for_the_gpu_and_fuses_its_nest():
         for step in (par.grad(loss), traced, traced):
             waits, nccl.calls[:] = cupy.cuda.synchronisations[0], []
             step(params, x)
-            assert cupy.cuda.synchronisations[0] == waits and nccl.calls.count("allReduce") == 3 * 2
+            assert cupy.cuda.synchronisations[0] == waits and nccl.calls.count("allReduce") == 2 * 2
         nccl.calls.clear()
         with pytest.raises(par.MismatchError):
             par.all_reduce(x)
@@ -90,11 +93,60 @@ def test_a_stuck_stream_meets_the_deadline_and_aborts(monkeypatch):
     from cupy.cuda import nccl
 
     with par.ParallelDevice(["cuda:2", "cuda:3"], timeout=0.3), pytest.warns(RuntimeWarning):
-        total = par.all_reduce(np.ones(()))
+        total, nccl.calls[:] = par.all_reduce(np.ones(())), []
         monkeypatch.setattr(cupy.cuda.get_current_stream(2), "stuck", True)
+        nccl.peers_have_ended.clear()  # so the aborts hang, and must not hold up the error
         with pytest.raises(par.CollectiveTimeout):
             float(total)
-    assert nccl.calls[-2:] == ["abort", "abort"]
+    nccl.peers_have_ended.set()
+    wait_for_retired()
+    assert nccl.calls.count("abort") == 2
+
+
+@stand_in
+def test_closing_or_dropping_a_device_doesnt_wait_for_nccl():
+    from cupy.cuda import nccl
+
+    nccl.peers_have_ended.clear()
+    for end in (par.ParallelDevice.close, lambda device: None):
+        par.all_reduce((device := par.ParallelDevice(["cuda:0", "cuda:1"])).device_ids)
+        nccl.calls.clear()
+        end(device)
+        del device
+        gc.collect()
+        par.ParallelDevice(1).close()
+        while nccl.calls.count("destroy") < 2:
+            time.sleep(0.01)
+    nccl.peers_have_ended.set()
+
+
+OWN_GPU = """
+    import cupy, numpy, collectives, parallel_device as par
+    with par.ParallelDevice() as device:
+        x, rank = device.shard(numpy.arange(6.0)), device.process_index
+        par.send(x, 1 - rank)
+        total = device.run(lambda x: par.all_reduce(x + 1), par.recv(1 - rank))
+        assert par.all_gather(total).tolist() == [5, 7, 9] * 2
+    assert cupy.cuda.runtime.contexts == {rank} and "send" in cupy.cuda.nccl.calls
+"""
+
+
+@stand_in
+def test_a_rank_makes_no_context_on_another_gpu(tmp_path):
+    job = mpirun(2, write_script(tmp_path, OWN_GPU))
+    assert (job.status, job.errors) == (0, "")
+
+
+def test_a_pinned_input_has_been_read_when_shard_returns():
+    import cupyx
+
+    batch = cupyx.empty_pinned(4)
+    batch[...] = 1
+    with par.ParallelDevice(["cuda:0"]) as device:
+        x = device.shard(batch)
+        batch[...] = 2
+        cupy.cuda.get_current_stream().synchronize()
+        assert device.unshard(x).tolist() == [1] * 4
 
 
 @stand_in
@@ -121,6 +173,7 @@ def test_the_stand_in_fails_where_hardware_would(monkeypatch):
     for text, call in {
         "another current": lambda: elsewhere(cupy.cuda.Device(1)),
         "another stream": lambda: elsewhere(cupy.cuda.Stream(non_blocking=True)),
+        "overlapping": lambda: x.__setitem__(slice(None), x[::-1]),
         "Implicit": lambda: numpy.asarray(x),
         "NumPy array": lambda: x + numpy.ones(2),
         "data type": lambda: alone.allReduce(x.data.ptr, x.data.ptr, 1, 99, 0, stream),
@@ -179,17 +232,7 @@ def test_the_demo_and_the_benchmark():
         {"PARALLEL_DEVICE_COMPONENTS": names},
     )
     assert job.status == 0 and float(job.out.split()[-1]) < 1e-9, job.errors
-    job = cli(
-        "bench",
-        "all",
-        "-n",
-        min(gpu_count(), 2),
-        "--device",
-        "cuda",
-        "--compare",
-        "-e",
-        8,
-        "--iters",
-        1,
-    )
-    assert job.status == 0 and "Lead over raw NCCL" in job.out, job.errors
+    command = ("bench", "all", "--device", "cuda", "--compare", "-e", 8, "--iters", 1)
+    for environment in ({}, {"CUDA_VISIBLE_DEVICES": "0", "FAKE_GPU_COUNT": "1"}):
+        job = cli(*command, environment=environment)
+        assert job.status == 0 and "Lead over raw NCCL" in job.out, job.errors

@@ -1,0 +1,104 @@
+"""Prepared calls on a process's one GPU: the header's hash on the host, then one call of NCCL's.
+
+The hash and that call are the executor's own, so a rank that takes its general path meets these.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from collectives.arrays.devices import GpuArray, Shape
+from collectives.core.call import hash_of, make_call
+from collectives.core.kinds import ALL_GATHER, ALL_REDUCE, BROADCAST
+from collectives.core.prepared import KEPT, PreparedCalls, Request
+from collectives.progress.group import ProcessGroup
+from collectives.transports.base import Transport
+from collectives.transports.nccl import Launch, NcclBackend
+
+
+class PreparedLaunch(NamedTuple):
+    """What follows from a request, and its array's dtype and shape."""
+
+    name: str
+    hash: int
+    shape: Shape  # of the result
+    launch: Launch
+
+
+class PreparedNcclCalls:
+    """Makes those of one group, and passes calls on host arrays to `on_host`."""
+
+    def __init__(
+        self,
+        group: ProcessGroup,
+        transport: Transport,
+        backend: NcclBackend,
+        on_host: PreparedCalls,
+    ) -> None:
+        self._group, self._transport, self._backend = group, transport, backend
+        self._on_host, self._gpu = on_host, backend.gpus[0]
+        self._known: dict[object, PreparedLaunch | None] = {}
+
+    def _prepare(self, request: Request, x: GpuArray) -> PreparedLaunch | None:
+        (kind, name, note, names, values, _), group = request, self._group
+        settings = dict(zip(names, values))
+        call = make_call(
+            kind,
+            group.process_index,
+            group.size,
+            x,
+            settings,
+            name=name,
+            note=note,
+            device=self._gpu,
+        )
+        header = call.header
+        if header.kind not in (ALL_REDUCE, ALL_GATHER, BROADCAST) or header.groups or header.axis:
+            return None
+        launch = self._backend.direct_call(kind.name, x.nbytes, x.dtype, header.op or header.root)
+        if launch is None or not (x.size and x.ndim):
+            return None
+        shape = (group.size * len(x), *x.shape[1:]) if kind is ALL_GATHER else x.shape
+        return PreparedLaunch(header.name, hash_of(header), shape, launch)
+
+    def _is_usual(self, x: GpuArray) -> bool:
+        is_array = type(x) is self._gpu.xp.ndarray
+        return is_array and x.data.device_id == self._gpu.index and x.flags.c_contiguous
+
+    def execute(self, request: Request, xs: Sequence[Any], out: Any = None) -> list[Any]:
+        """As `PreparedCalls.execute`."""
+        x, group, xp = xs[0], self._group, self._gpu.xp
+        if not self._is_usual(x) or xp.cuda.runtime.getDevice() != self._gpu.index:
+            return self._on_host.execute(request, xs, out)
+        try:
+            prepared = self._known[key := (request, x.dtype, x.shape)]
+        except KeyError:
+            if len(self._known) >= KEPT:
+                self._known.clear()
+            prepared = self._known[key] = self._prepare(request, x)
+        except TypeError:  # a setting that can't be hashed
+            return NotImplemented
+        if prepared is None:
+            return NotImplemented
+        if out is None:
+            out = xp.empty(prepared.shape, x.dtype)
+        elif not self._is_usual(out) or out.shape != prepared.shape or out.dtype != x.dtype:
+            return NotImplemented
+        elif out is not x and -out.nbytes < out.data.ptr - x.data.ptr < x.nbytes:
+            return NotImplemented
+        group.acquire(sys._getframe())
+        lock, group.call_name = group.lock, prepared.name
+        try:
+            if lock.hashes_differed:
+                return NotImplemented
+            group.count_call()
+            if group.process_count > 1 and not self._transport.agree(prepared.hash):
+                lock.hashes_differed = True
+                return NotImplemented
+            prepared.launch(x.data.ptr, out.data.ptr, xp.cuda.get_current_stream().ptr)
+        except BaseException as error:
+            group.fail(error)  # the others may be anywhere in the call
+            raise
+        finally:
+            group.release()
+        return [out]

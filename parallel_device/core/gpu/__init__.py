@@ -1,0 +1,1 @@
+"""Ops on CuPy's arrays, with NumPy's meaning."""

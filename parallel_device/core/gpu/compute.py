@@ -1,0 +1,194 @@
+"""Runs one op on a GPU component: by CuPy, corrected where it differs; else through the host."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+
+import numpy as np
+
+from collectives.backend import Device, assign, may_overlap, on_gpu, to_host, warn
+from parallel_device.core.arguments import substitute
+from parallel_device.core.gpu import differences
+from parallel_device.core.gpu.arrays import READ_ONLY, GpuScalar, owner, set_writeable
+from parallel_device.core.op import Op
+from parallel_device.core.types import WEAK, Args, Kwargs, Part, PyTree, Row
+
+Function = Callable[..., PyTree]
+# CuPy lacks this argument or dtype; or the call is wrong, and NumPy will say so in its own words.
+DECLINED = (TypeError, NotImplementedError, AttributeError, ValueError, OverflowError)
+
+_warned: set[str] = set()
+
+
+def unwrapped(result: PyTree) -> PyTree:
+    return substitute(result, lambda x: x.array if type(x) is GpuScalar else x)
+
+
+def _cupys(op: Op, xp: ModuleType) -> Function | None:
+    """CuPy's function of the same name, or None."""
+    if op.on_host or op.rule_key in differences.ON_THE_HOST or op.name == ".at":
+        return None
+    if op.ours or op.rule_key is not op.function and not isinstance(op.rule_key, tuple):
+        return op.function
+    if isinstance(op.rule_key, tuple):
+        return getattr(getattr(xp, op.rule_key[0].__name__, None), op.rule_key[1], None)
+    if op.method:
+        return op.function
+    module = getattr(op.function, "__module__", None) or "numpy"
+    if module.partition(".")[0] != "numpy":
+        return None
+    if op.ufunc and getattr(np, op.name, None) is not op.ufunc:
+        return None  # another library's, which may have the name of one of NumPy's
+    try:
+        home = importlib.import_module(xp.__name__ + module.removeprefix("numpy"))
+    except ImportError:
+        return None
+    function_on_gpu = getattr(home, op.function.__name__, None)
+    return None if function_on_gpu is op.function else function_on_gpu
+
+
+def _corrected_ufunc(
+    op: Op, correction: Function, own: Function, *args: Part, **kwargs: Part
+) -> PyTree:
+    assert op.ufunc is not None
+    if (result := correction(*args[: op.ufunc.nin])) is NotImplemented:
+        return own(*args, **kwargs)
+    outs = op.written(args, kwargs)
+    if kwargs.keys() - {"out"} or 0 < len(outs) < op.ufunc.nout:
+        raise NotImplementedError("it takes no such options")
+    for out, value in zip(outs, result if type(result) is tuple else (result,)):
+        importlib.import_module("cupy").copyto(out, value)
+    return result if not outs else outs[0] if len(outs) == 1 else tuple(outs)
+
+
+def _on_moved_arguments(
+    op: Op, function: Function, local: Device, *args: Part, **kwargs: Part
+) -> PyTree:
+    """NumPy takes a list where CuPy needs an array, and outside ufuncs a number too. Shapes must be
+    known on the host."""
+
+    def moved(value: Part) -> Part:
+        return local.put(value) if isinstance(value, np.ndarray) or on_gpu(value) else value
+
+    def fetched(value: Part) -> Part:
+        return to_host(value).tolist() if on_gpu(value) or type(value) is np.ndarray else value
+
+    given = list(args)
+    if op.shape_arguments:
+        given[op.shape_arguments] = substitute(given[op.shape_arguments], fetched)
+    for position in op.array_operands:
+        arg = given[position] if position < len(given) else None
+        number = not op.ufunc and position == 0 and np.isscalar(arg)
+        if number or isinstance(arg, list | tuple | range):
+            given[position] = np.asarray(arg)
+    if op.rule_key in differences.WAITING:
+        local.synchronise()
+    return function(*substitute(given, moved), **substitute(kwargs, moved))
+
+
+def _plan(op: Op, xp: ModuleType) -> Function | None:
+    """What runs the op, given the GPU and the arguments; None for the host."""
+    if not op.ours and (replacement := differences.REPLACEMENTS.get(op.rule_key)):
+        return replacement
+    if (function := _cupys(op, xp)) is None:
+        return None
+    if op.ufunc in differences.UFUNCS:
+        function = partial(_corrected_ufunc, op, differences.UFUNCS[op.ufunc], function)
+    elif correction := differences.CORRECTIONS.get(op.rule_key):
+        function = partial(correction, function)
+    elif op.simple and not op.raw:
+        op.cupy_function = function
+    return partial(_on_moved_arguments, op, function)
+
+
+def _apart_from(targets: list[Part], value: Part) -> Part:
+    """CuPy's copy between arrays that overlap is undefined."""
+    is_read = on_gpu(value) and not any(value is target for target in targets)
+    return value.copy() if is_read and any(may_overlap(value, x) for x in targets) else value
+
+
+def compute(op: Op, local: Device, args: Row, kwargs: Kwargs) -> PyTree:
+    """The op's result on this GPU. Scalars come wrapped in `GpuScalar`."""
+    if op.opaque or op.raw or op.ufunc and all(type(arg) in WEAK for arg in args) and op.method:
+        return op.function(*args, **kwargs)  # lengths and shapes stay on the host
+    if op.metadata and not op.reads_addresses:
+        return op.function(*substitute(args, _without_data), **kwargs)
+    if op.gpu_plan is None:
+        op.gpu_plan = _plan(op, local.xp) or False
+    targets = op.written(args, kwargs)
+    if any(id(target) in READ_ONLY for target in targets):
+        raise ValueError("assignment destination is read-only")
+    with local.scope():
+        if not op.gpu_plan:
+            return _through_host(op, local, args, kwargs, None)
+        try:
+            given, named = args, kwargs
+            if targets and not op.elementwise:
+                given, named = substitute((args, kwargs), partial(_apart_from, targets))
+            result = op.gpu_plan(local, *given, **named)
+        except np.linalg.LinAlgError:
+            raise
+        except DECLINED as error:
+            return _through_host(op, local, args, kwargs, error)
+        return substitute(result, partial(_marked, op, args))
+
+
+def _without_data(value: Part) -> Part:
+    """A host array of the same shape and dtype, with no memory behind it."""
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape) if on_gpu(value) else value
+
+
+def _marked(op: Op, args: Args, array: Part) -> Part:
+    """A result, known as read-only or as a scalar where NumPy's would be."""
+    if not on_gpu(array):
+        return array
+    locks = op.rule_key in differences.READ_ONLY_VIEWS
+    if any(array is arg for arg in args):
+        if not locks:
+            return array
+        array = array.view()
+    if not op.no_alias and (locks or READ_ONLY):
+        sources = (x for x in args if on_gpu(x) and (locks or id(x) in READ_ONLY))
+        if any(owner(x) is owner(array) for x in sources):
+            set_writeable(array, False)
+    if array.ndim:
+        return array
+    if op.indexes:
+        index = args[1] if isinstance(args[1], tuple) else (args[1],)
+        # CuPy gives a view of one element, which a later write would change.
+        return array if any(item is ... for item in index) else GpuScalar(array.copy())
+    return array if op.keeps_0d or not op.no_alias and op.ours else GpuScalar(array)
+
+
+def _through_host(
+    op: Op, local: Device, args: Row, kwargs: Kwargs, why: Exception | None
+) -> PyTree:
+    copies: dict[int, np.ndarray] = {}
+
+    def fetch(value: Part) -> Part:
+        if on_gpu(value) and id(value) not in copies:
+            copies[id(value)] = to_host(value)
+        return copies.get(id(value), value)
+
+    host_args, host_kwargs = substitute((args, kwargs), fetch)
+    result = op.function(*host_args, **host_kwargs)
+    written = {id(copies[id(t)]): t for t in op.written(args, kwargs) if id(t) in copies}
+    for target in written.values():
+        assign(target, copies[id(target)])
+    if copies and not op.on_host and op.name not in _warned:
+        _warned.add(op.name)
+        reason = (
+            f"can't run this call of {op.bare_name} ({why})" if why else f"has no {op.bare_name}"
+        )
+        warn(f"CuPy {reason}, so it goes through the host, which waits for the GPU.")
+
+    def store(value: Part) -> Part:
+        if id(value) in written:
+            return written[id(value)]
+        if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind in "OSUMm":
+            return value
+        array = local.put(value)
+        return GpuScalar(array) if isinstance(value, np.generic) else array
+
+    return substitute(result, store)

@@ -1,0 +1,62 @@
+"""The CUDA text of a group that runs on a GPU, as the body of one of CuPy's elementwise kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from parallel_device.tracing.fusion.c_source import TEMPLATES
+from parallel_device.tracing.fusion.graph import Kind, Node
+
+_FUNCTIONS = {
+    name: name
+    for name in "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh".split()
+}
+_FUNCTIONS |= {"absolute": "fabs", "floor": "floor", "ceil": "ceil", "arctan": "atan"}
+_ROUNDED = "add subtract multiply square divide reciprocal negative positive isnan"
+_COMPARED = "equal not_equal less less_equal greater greater_equal"
+_LOGICAL = "logical_and logical_or logical_xor logical_not"
+_FLOATS = {
+    **{name: TEMPLATES["f"][name] for name in _ROUNDED.split()},
+    **{name: TEMPLATES["i"][name] for name in f"{_COMPARED} {_LOGICAL}".split()},
+    **{name: f"{function}{{f}}({{0}})" for name, function in _FUNCTIONS.items()},
+    "power": "pow{f}({0}, {1})",
+    "isfinite": "{0} - {0} == 0",
+    "maximum": "{0} != {0} ? {0} : {1} != {1} ? {1} : fmax{f}({0}, {1})",
+    "minimum": "{0} != {0} ? {0} : {1} != {1} ? {1} : fmin{f}({0}, {1})",
+}
+_TEMPLATES = {**TEMPLATES, "f": _FLOATS}
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
+
+
+def is_written(node: Node) -> bool:
+    """Whether a kernel can compute it."""
+    if node.ufunc is None:
+        return True
+    dtypes = {arg.dtype for arg in node.args}
+    known = _TEMPLATES[node.args[0].dtype.kind]
+    return node.kind is Kind.UFUNC and len(dtypes) == 1 and node.ufunc.__name__ in known
+
+
+def _type(dtype: np.dtype) -> str:
+    if dtype.kind in "bf":
+        return {1: "bool", 4: "float", 8: "double"}[dtype.itemsize]
+    return f"{'signed' if dtype.kind == 'i' else 'unsigned'} {_INTEGERS[dtype.itemsize]}"
+
+
+def _expression(node: Node, args: Sequence[str]) -> str:
+    if node.ufunc:
+        dtype = node.args[0].dtype
+        template = _TEMPLATES[dtype.kind][node.ufunc.__name__]
+        return template.format(*args, f="f" * (dtype.itemsize == 4))
+    return "{} ? {} : {}".format(*args) if node.kind is Kind.WHERE else args[0]
+
+
+def kernel_source(nodes: Sequence[Node], stored: Sequence[Node]) -> tuple[str, str, str]:
+    """Its inputs, which are the loads among the nodes; its outputs; and its body."""
+    names = {node: f"v{index}" for index, node in enumerate(nodes)}
+    inputs = [f"{node.dtype.name} {names[node]}" for node in nodes if node.access]
+    outputs = [f"{node.dtype.name} out{index}" for index, node in enumerate(stored)]
+    values = {n: _expression(n, [names[arg] for arg in n.args]) for n in nodes if not n.access}
+    lines = [f"const {_type(node.dtype)} {names[node]} = {x};" for node, x in values.items()]
+    lines += [f"out{index} = {names[node]};" for index, node in enumerate(stored)]
+    return ", ".join(inputs), ", ".join(outputs), "\n".join(lines)
