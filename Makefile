@@ -77,6 +77,7 @@ bench: .venv/ready .venv-openmpi/ready .venv-intel/ready .venv-peers/ready
 	$(BIN)/parallel-device run -n 2 benchmarks/speed_up.py
 	$(BIN)/parallel-device run --components 2 benchmarks/speed_up.py
 	$(BIN)/python benchmarks/start_up.py
+	$(BIN)/parallel-device run -n 2 benchmarks/gpu_overhead.py
 	benchmarks/two_hosts.sh
 
 .venv/ready: PACKAGES = -e ".[mpich,dev]"

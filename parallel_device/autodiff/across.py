@@ -6,7 +6,6 @@ A distributed target is one array, so one copy of each piece is seeded, with 1.
 """
 
 from collections.abc import Sequence
-from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from itertools import zip_longest
 from operator import attrgetter
@@ -17,7 +16,7 @@ from collectives import MismatchError
 from collectives.backend import Array, Device, name_ranks, on_gpu, user_line
 from parallel_device.autodiff.backward import Cotangents, backward
 from parallel_device.autodiff.primitives import accumulator, full, shapes_of
-from parallel_device.autodiff.rules.table import CONSTANT, Pullback, conj, rule
+from parallel_device.autodiff.rules.table import CONSTANT, REPLICATED_TARGET, Pullback, conj, rule
 from parallel_device.autodiff.shares import Followed, as_shares, is_one_value, summed_shares
 from parallel_device.autodiff.tape import Node
 from parallel_device.core.base_device import BaseParallelDevice
@@ -38,8 +37,6 @@ PICKS = 4  # values from each
 SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 _dtype = attrgetter("dtype")
-
-REPLICATED_TARGET: ContextVar[bool] = ContextVar("a replicated target's pass", default=False)
 
 Target = tuple[Followed, Node | None, ParallelTensor | None]  # and its cotangent; None for ones
 Source = tuple[Followed, Node | None]

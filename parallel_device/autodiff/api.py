@@ -20,8 +20,8 @@ from parallel_device.core.context import LAYERS, LOCAL_VIEW, setting
 from parallel_device.core.dispatch import apply
 from parallel_device.core.errors import VaryingError
 from parallel_device.core.primitives import alias, marked, stopped
-from parallel_device.core.records import leaves_in
-from parallel_device.core.tensor import ParallelTensor
+from parallel_device.core.records import derived_attributes, leaves_in
+from parallel_device.core.tensor import ParallelTensor, note_lent
 from parallel_device.core.types import WEAK, Args, Function, Kwargs, PyTree
 from parallel_device.distributed.array import DistributedArray, is_linked, memory_of, new_array
 from parallel_device.distributed.redistribute import local_of
@@ -147,6 +147,22 @@ def _zeros(x: Followed, varying: bool) -> Followed:
     return _like(x, apply(marked, (zeros_like(local), varying or not local.replicated)))
 
 
+def _refuse_derived_attributes(structure: pytree.Structure, nest: PyTree) -> None:
+    """A gradient by a dataclass's fields would miss the way through what was made of them."""
+
+    def check(record: object) -> bool:
+        for name, value in derived_attributes(record).items():
+            if any(isinstance(x, float | complex) or pytree.is_array(x) for x in leaves_in(value)):
+                raise GradientError(
+                    f"{type(record).__name__}.{name} is no field, and a gradient can't tell how it "
+                    "depends on the fields. Make it a property, or a field of its own."
+                )
+        return True
+
+    if structure.spec is not None and structure.spec.namespace:  # it has a dataclass
+        leaves_in(nest, opens=check)
+
+
 class _Recording:
     """A call of `f` under a new tape."""
 
@@ -158,7 +174,8 @@ class _Recording:
         chosen: Sequence[int],
         has_aux: bool,
     ) -> None:
-        leaves, self.inputs = pytree.flatten(tuple(map(args.__getitem__, chosen)))
+        leaves, self.inputs = pytree.flatten(chosen_args := tuple(map(args.__getitem__, chosen)))
+        _refuse_derived_attributes(self.inputs, chosen_args)
         placed = ParallelTensor in map(type, leaves)
         self.default = default = DefaultDevice(leaves if placed else leaves_in((args, kwargs)))
         recorder, own = Recorder(), list(args)
@@ -262,6 +279,8 @@ def vjp(f: Function, *primals: PyTree) -> tuple[PyTree, Function]:
     """`f(*primals)`, and a function from its cotangent to a tuple of the primals' cotangents."""
     call = _Recording(f, primals, {}, range(len(primals)), False)
     default = call.default
+    for y, _ in call.targets if default.plain else ():  # the caller gets its very array
+        note_lent(local_of(y))
 
     def pullback(cotangent: PyTree) -> PyTree:
         given = pytree.flatten_like(call.outputs, cotangent, "A result and its cotangent")
@@ -288,6 +307,7 @@ def jvp(
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("primals and tangents must be tuples, with an item for each argument.")
     leaves, inputs = pytree.flatten(tuple(primals))
+    _refuse_derived_attributes(inputs, primals)
     given = pytree.flatten_like(inputs, tuple(tangents), "primals and tangents")
     default, forward = DefaultDevice(leaves + given), Forward()
     with default.entered():

@@ -1,16 +1,22 @@
 """`custom_gradient`."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from parallel_device.autodiff.across import REPLICATED_TARGET
+import numpy as np
+
 from parallel_device.autodiff.api import stop_gradient
 from parallel_device.autodiff.backward import Cotangents
 from parallel_device.autodiff.primitives import accumulator, full, shapes_of, spread
 from parallel_device.autodiff.rules.collective import sum_over_devices
-from parallel_device.autodiff.rules.table import GradientError, Pullbacks, conj, rule
+from parallel_device.autodiff.rules.table import (
+    REPLICATED_TARGET,
+    GradientError,
+    Pullbacks,
+    conj,
+    rule,
+)
 from parallel_device.autodiff.shares import (
     Followed,
     as_shares,
@@ -26,8 +32,8 @@ from parallel_device.core.context import LAYERS
 from parallel_device.core.dispatch import apply
 from parallel_device.core.op import Op
 from parallel_device.core.primitives import marked, stopped
-from parallel_device.core.tensor import ParallelTensor
-from parallel_device.core.types import Args, Function, Part, PyTree
+from parallel_device.core.tensor import ParallelTensor, version_of
+from parallel_device.core.types import Function, Part, PyTree
 from parallel_device.distributed.array import DistributedArray, new_array
 from parallel_device.distributed.redistribute import local_of
 from parallel_device.spmd.sharding import on_device
@@ -37,7 +43,7 @@ from parallel_device.spmd.sharding import on_device
 class Custom:
     """One call of a function with a custom gradient."""
 
-    again: Callable[[], Args]  # calls it on its real arguments
+    again: Function  # calls it with other positional arguments
     backward: Function
     inputs: pytree.Structure
     leaves: list[object]
@@ -97,12 +103,16 @@ def _share(dx: Any, x: Any, is_whole: bool) -> ParallelTensor:
     return dx / x._device.size if is_whole and x.replicated else dx
 
 
-def _custom_back(g: Cotangents, call: Custom) -> Cotangents:
+def _custom_back(g: Cotangents, call: Custom, saved: list[Any]) -> Cotangents:
     """The tape carries each device's share of a replicated value's cotangent. `backward` is given
     the whole, and what it makes of that for a replicated argument is shared out again."""
     device, backward = call.ys[0]._device, call.backward
-    if _followed(call.leaves):  # a second derivative: `backward` must see how its values arose
-        backward = call.again()[1]
+    if _followed(saved):  # a second derivative: `backward` must see how its values arose
+        leaves = [
+            new_array(own, x._layout) if type(x) is DistributedArray else own
+            for own, x in zip(saved, call.leaves)
+        ]
+        backward = call.again(*call.inputs.build(leaves))[1]
     joins = any(not x.replicated for x in tensors_in(call.leaves))
     spread_out = DistributedArray in map(type, (*call.leaves, *call.ys))
     whole = [is_one_value(y) and (REPLICATED_TARGET.get() or joins or spread_out) for y in call.ys]
@@ -136,7 +146,7 @@ JOIN = Op("custom_gradient", _join, no_alias=True, ours=True, user_backward=True
 
 @rule(JOIN, lists=True)
 def _joined(out: PyTree, ys: PyTree, xs: PyTree, call: Custom) -> Pullbacks:
-    return [None, (_custom_back, call)]
+    return [None, (_custom_back, call, xs)]
 
 
 def custom_gradient(f: Function) -> Function:
@@ -149,7 +159,16 @@ def custom_gradient(f: Function) -> Function:
     def wrapper(*args: object, **kwargs: object) -> PyTree:
         leaves, inputs = pytree.flatten(args)
         tensors = [*map(followed_part, arrays_in(leaves, []))] if LAYERS.get() else []
-        result = f(*(stop_gradient(args) if tensors else args), **kwargs)
+        # `backward` may close over its arguments, so it gets copies that nothing else will write.
+        own = [
+            x.copy() if type(x) is np.ndarray else stop_gradient(x) for x in leaves * bool(tensors)
+        ]
+        result = f(*(inputs.build(own) if tensors else args), **kwargs)
+        if any(version_of(local_of(x)) for x in arrays_in(own, [])):
+            raise GradientError(
+                f"{getattr(f, '__name__', 'The function')} has a custom gradient, and writes into "
+                "an argument. Have it return the new value instead."
+            )
         if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
             raise TypeError("A function with a custom_gradient must return (y, backward).")
         values, outputs = pytree.flatten(result[0])
@@ -164,7 +183,7 @@ def custom_gradient(f: Function) -> Function:
         ys = [
             y if type(y) is DistributedArray else on_device(tensors[0]._device, y) for y in values
         ]
-        call = Custom(lambda: f(*args, **kwargs), result[1], inputs, leaves, outputs, ys)
+        call = Custom(functools.partial(f, **kwargs), result[1], inputs, leaves, outputs, ys)
         joined = apply(JOIN, ([*map(followed_part, ys)], [*map(local_of, leaves)], call))
         # The op's own rule would make every result varying if any argument is.
         results = [apply(marked, (a, not local_of(y).replicated)) for a, y in zip(joined, ys)]

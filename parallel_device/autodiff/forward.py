@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from parallel_device.autodiff.backward import backward, fit
 from parallel_device.autodiff.primitives import accumulator, full, shapes_of, spread, zeros_like
 from parallel_device.autodiff.rules.movement import CASTS
-from parallel_device.autodiff.rules.table import GradientError, Rule
+from parallel_device.autodiff.rules.table import PROBING, GradientError, Rule
 from parallel_device.autodiff.tape import Recorder, form_of
 from parallel_device.autodiff.tracker import Edge, Tracker
 from parallel_device.core.arguments import tensors_in
@@ -74,7 +74,7 @@ def _transposed(
         ],
     )
     nodes, seeds = [recorder.source(probe) for probe in probes], []
-    with setting(LAYERS, (*LAYERS.get(), recorder)):
+    with setting(LAYERS, (*LAYERS.get(), recorder)), setting(PROBING, True):
         pulled = [
             function(probes if several else probes[0], *saved) for (function, *saved), _ in edges
         ]

@@ -277,6 +277,12 @@ class Tracker(Layer):
             for each in targets:
                 self._count_write(each, False)
             return result
+        if op.writes_if and op.writes_if.name == "overwrite_input" and target is args[0]:
+            name, position, _ = op.writes_if  # it only may, so it needn't
+            args = (*args[:position], False, *args[position + 1 :]) if name not in kwargs else args
+            return self.handle(
+                below, device, op, args, {k: v for k, v in kwargs.items() if k != name}
+            )
         if rule := WRITE_RULES.get(op.rule_key):
             return self._move_into(below, op, rule, args, kwargs, nodes)
         with setting(LAYERS, (*below, self)):
@@ -308,10 +314,14 @@ class Tracker(Layer):
 def _as_value(op: Op, args: Args, kwargs: Kwargs, targets: list[ParallelTensor]) -> Value:
     """What a write with `out=` or an in-place operator stores, computed apart."""
     target, options = targets[0], {k: v for k, v in kwargs.items() if k != "out"}
-    if len(targets) > 1 or (op.pure is None and op.out_position is None and "out" not in kwargs):
+    has_out = "out" in kwargs or (op.out_position is not None and len(args) > op.out_position)
+    if len(targets) > 1 or (op.pure is None and not has_out):
         raise unsupported(f"{op.bare_name}, which writes its argument")
     if op.pure is not None:
         return apply(op.pure, args, options)
     where = options.pop("where", True) if op.ufunc else True
-    value = apply(op, args[: op.out_position], options)
+    if op.out_position is not None and len(args) > op.out_position:
+        rest = () if op.ufunc else (None, *args[op.out_position + 1 :])
+        args = (*args[: op.out_position], *rest)
+    value = apply(op, args, options)
     return value if where is True else np.where(where, value, target)

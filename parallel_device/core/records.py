@@ -23,7 +23,7 @@ _ABSENT = object()
 
 
 class Extras(dict[str, object]):
-    """An instance's attributes that are neither fields nor arrays. They go along unchanged, and
+    """An instance's attributes that are no fields, and hold no arrays. They go along unchanged, and
     are no part of its structure."""
 
     def __eq__(self, other: object) -> bool:
@@ -56,10 +56,18 @@ def attributes(record: Any) -> dict[str, Any]:
     """Its fields that have values, and then whatever else has been set on it."""
     fields = {f.name: getattr(record, f.name, _ABSENT) for f in dataclasses.fields(record)}
     found = {name: value for name, value in fields.items() if value is not _ABSENT}
-    for name, value in getattr(record, "__dict__", {}).items():
-        if not isinstance(getattr(type(record), name, None), functools.cached_property):
-            found.setdefault(name, value)
-    return found
+    return found | getattr(record, "__dict__", {})
+
+
+def _is_cached(record: object, name: str) -> bool:
+    return isinstance(getattr(type(record), name, None), functools.cached_property)
+
+
+def derived_attributes(record: Any) -> dict[str, Any]:
+    """Those that are no fields, and aren't computed again in a copy."""
+    fields = record.__dataclass_fields__
+    own = attributes(record).items()
+    return {name: x for name, x in own if name not in fields and not _is_cached(record, name)}
 
 
 def leaves_in(
@@ -76,12 +84,16 @@ def leaves_in(
     return found
 
 
+def _is_array(leaf: object) -> bool:
+    return hasattr(leaf, "ndim")
+
+
 def taken_apart(record: Any) -> tuple[list[Any], tuple[tuple[str, ...], Extras], tuple[str, ...]]:
     """Its children, what else it takes to rebuild it, and the children's names."""
     USED_WHOLE.add(type(record))
-    every, fields = attributes(record), record.__dataclass_fields__
-    names = tuple(name for name, x in every.items() if name in fields or hasattr(x, "ndim"))
-    extras = Extras({name: x for name, x in every.items() if name not in names})
+    every, derived = attributes(record), derived_attributes(record)
+    extras = Extras({k: x for k, x in derived.items() if not any(map(_is_array, leaves_in(x)))})
+    names = tuple(name for name in every if name not in extras and not _is_cached(record, name))
     return [every[name] for name in names], (names, extras), names
 
 

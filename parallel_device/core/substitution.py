@@ -59,6 +59,9 @@ class Substitution:
         """Pass this on as it is, whatever it holds."""
         self._copies[id(value)] = value
 
+    def has_copied(self, value: object) -> bool:
+        return self._copies.get(id(value), value) is not value
+
     def _noted(self, original: object, copy: object) -> Any:
         self._copies[id(original)], self._originals[id(copy)] = copy, (original, copy)
         return copy

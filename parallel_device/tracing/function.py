@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
-from collectives.backend import Array, warn
+from collectives.backend import warn
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LAYERS, LOCAL_VIEW
 from parallel_device.core.overlap import any_overlap
@@ -47,7 +47,7 @@ class Recording:
     check: Callable[[Args, Kwargs], str | tuple[list[ParallelTensor], list[object]]]
     program: Program
     finish: Callable[[list[ParallelTensor], list[object]], PyTree]
-    read_arrays: list[Array]  # the host arrays that it reads by name
+    reached: list[object]  # the host arrays and the dataclasses that it uses by name
     audits: int = 0
 
 
@@ -60,10 +60,14 @@ class Call(NamedTuple):
     default: DefaultDevice
     hosts: HostArguments | None
 
-    def aliases(self, arrays: list[Array]) -> bool:
-        """Whether one of its host arguments shares memory with one of these."""
-        own = self.hosts.arrays if self.hosts else ()
-        return any(any_overlap([x, y]) for x in own for y in arrays)
+    def aliases(self, reached: list[object]) -> bool:
+        """Whether one of these arrays and dataclasses is, or overlaps, an argument for which the
+        function gets a copy."""
+        if self.hosts is None:
+            return False
+        arrays = [x for x in reached if isinstance(x, np.ndarray)]
+        overlaps = any(any_overlap([x, y]) for x in self.hosts.arrays for y in arrays)
+        return overlaps or any(map(self.hosts.has_copied, reached))
 
 
 class TracedFunction:
@@ -141,7 +145,7 @@ class TracedFunction:
             found = recording.check(call.args, call.kwargs)
             if isinstance(found, str):
                 changed = changed or found
-            elif recording.program.is_current(found[0]) and not call.aliases(recording.read_arrays):
+            elif recording.program.is_current(found[0]) and not call.aliases(recording.reached):
                 self._misses = 0
                 self._recordings = [recording, *(r for r in self._recordings if r is not recording)]
                 return self._reuse(recording, call, *found)
@@ -183,9 +187,9 @@ class TracedFunction:
                 raise NotReplayable(
                     "tests for ndarray, and would get tensors for its host arrays. Pass tensors"
                 )
-            if call.aliases(_host_arrays(slots)):
+            if call.aliases(_by_name(slots)):
                 raise NotReplayable(
-                    "is given a host array that it also uses by name. Pass a tensor"
+                    "is given a host array or a dataclass that it also uses by name. Pass tensors"
                 )
         except NotReplayable as reason:
             self._give_up(call, reason)
@@ -242,7 +246,7 @@ class TracedFunction:
                 check,
                 program,
                 effects.finish,
-                _host_arrays(slots),
+                _by_name(slots),
             )
             self._recordings = [recording, *self._recordings[: MOST_RECORDINGS - 1]]
         elif line := program.first_difference(audited.program):
@@ -270,9 +274,14 @@ def _make_plain(slot: Slot) -> None:
         write_slot(slot.access, slot.holder, slot.key, plain_values(slot.read()))
 
 
-def _host_arrays(slots: list[Slot]) -> list[Array]:
-    watched = (slot.value for slot in slots if slot.snapshot is contents.array_contents)
-    return [value for value in watched if isinstance(value, np.ndarray)]
+def _by_name(slots: list[Slot]) -> list[object]:
+    def is_argument(slot: Slot) -> bool:
+        return (
+            is_argument(slot.owner) if isinstance(slot.owner, Slot) else slot.access is Access.ROOT
+        )
+
+    records = [slot.value for slot in slots if slot.kind is Kind.RECORD and not is_argument(slot)]
+    return records + [slot.value for slot in slots if slot.snapshot is contents.array_contents]
 
 
 def _leaf_key(leaf: Any) -> object:

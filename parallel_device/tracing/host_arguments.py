@@ -22,10 +22,15 @@ def is_host_array(leaf: object) -> bool:
     return issubclass(type(leaf), np.ndarray | np.number) or on_gpu(leaf)
 
 
+def _is_on_the_host(record: object) -> bool:
+    arrays = (x for x in records.leaves_in(record) if is_host_array(x))
+    return not holds_tensors(record) and not all(isinstance(x, np.number) for x in arrays)
+
+
 def argument_leaves(args: Args, kwargs: Kwargs) -> list[Any]:
-    """A dataclass that holds tensors is on its device already: its host arrays stay what they are,
-    and the guard watches them. So of its leaves, only the tensors count."""
-    leaves = records.leaves_in((args, kwargs), opens=lambda record: not holds_tensors(record))
+    """A dataclass is passed as it is, and the guard watches its fields, unless it has host arrays
+    and no tensors. Of such a one's leaves, only the tensors count."""
+    leaves = records.leaves_in((args, kwargs), opens=_is_on_the_host)
     placed = [leaf for leaf in leaves if records.is_record(type(leaf))]
     return leaves + arrays_in(records.leaves_in(placed), []) if placed else leaves
 
@@ -59,6 +64,9 @@ class HostArguments:
                 self._substitution.leave(leaf)
         self.args: Args = self._substitution.of(given[0])
         self.kwargs: Kwargs = self._substitution.of(given[1])
+
+    def has_copied(self, value: object) -> bool:
+        return self._substitution.has_copied(value)
 
     def write_back(self) -> None:
         for key, tensor in self._tensors.items():

@@ -110,7 +110,7 @@ def names_in(code: CodeType) -> Names:
                 names.imports.add(name)
                 for part in name.split(".")[1:]:
                     raise_use(names.attributes, part, Use.ANY)
-            elif kind == "COMPARE_OP" and name in ("==", "!="):
+            elif kind == "CONTAINS_OP" or (kind == "COMPARE_OP" and name in ("==", "!=")):
                 raise_use(names.attributes, "__eq__", Use.ANY)
             elif kind == "MATCH_CLASS":  # it reads attributes that it doesn't name
                 raise_use(names.attributes, "__dict__", Use.ANY)

@@ -69,6 +69,7 @@ _UNCALLED = frozenset(
 )
 SEEDING = frozenset(("seed", "set_state", "setstate"))
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+_REMAKING = frozenset(("replace", "__replace__", "type", "__class__"))  # these may call those
 _NAMESPACES = (object, types.SimpleNamespace, argparse.Namespace)
 # Objects that only hold a function, with the attributes in which they do.
 _WRAPPERS = (
@@ -236,13 +237,15 @@ class Reach:
         """As of any object, a field that no code names may change freely, unless it is tensors."""
         kind = type(slot.value)
         whole = is_hashed_by_value(kind) or kind in USED_WHOLE or self._reflects
-        whole |= "__eq__" in self.words
+        # Its generated comparisons read every field.
+        whole |= "__eq__" in self.words or any("__lt__" in vars(x) for x in kind.__mro__[:-1])
         for name in slot.expected:
             item = read_attribute(slot.value, name)
-            if whole or name in self.attributes or _is_only_tensors(item):
-                use = Use.ANY if whole else self.attributes.get(name, Use.ANY)
+            use = Use.ANY if whole or _is_only_tensors(item) else self.attributes.get(name)
+            slot.is_partly_watched |= use is not Use.ANY
+            if use is not None:
                 self._add(f"{slot.path}.{name}", Access.ATTRIBUTE, slot, name, item, use)
-        self._visit_class(kind)
+        self._visit_class(kind, constructed=not _REMAKING.isdisjoint(self.words))
 
     def _visit(self, value: Any, path: str) -> None:
         """Add the slots of an object whose identity is fixed."""

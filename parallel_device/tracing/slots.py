@@ -6,6 +6,7 @@ import dataclasses
 from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from types import MemberDescriptorType
 from typing import Any
 
 from parallel_device.tracing import contents
@@ -53,10 +54,7 @@ class Slot:
     snapshot: Snapshot | None = None
     expected: Any = None  # the snapshot; a container's keys; or an alias's earlier slot
     children: list[Slot] = field(default_factory=list)
-
-    @property
-    def is_partly_watched(self) -> bool:
-        return self.kind is Kind.RECORD and len(self.children) < len(self.expected)
+    is_partly_watched: bool = False  # a record, some of whose fields may change unseen
 
     @property
     def holder(self) -> Any:
@@ -82,13 +80,19 @@ def read_attribute(owner: object, name: str) -> object:
 
 def is_hashed_by_value(kind: Any) -> bool:
     """As a frozen dataclass is. Which of two equal ones it is then makes no difference."""
+    if dataclasses.is_dataclass(kind) and not kind.__dataclass_params__.frozen:  # type: ignore[union-attr]
+        return False
     return kind.__eq__ is not object.__eq__ and kind.__hash__ is not None
 
 
 def fields_of(record: Any) -> list[str]:
-    if isinstance(namespace := read_attribute(record, "__dict__"), dict):
-        return list(namespace)
-    return [each.name for each in dataclasses.fields(record)]
+    """Its attributes: those in its `__dict__`, and any fields that are in slots."""
+    namespace = read_attribute(record, "__dict__")
+    names = list(namespace) if isinstance(namespace, dict) else []
+    for name in getattr(type(record), "__dataclass_fields__", ()):
+        if isinstance(getattr(type(record), name, None), MemberDescriptorType):
+            names += [name] * (read_attribute(record, name) is not ABSENT)
+    return names
 
 
 def keys_of(holder: Any) -> object:

@@ -8,6 +8,7 @@ from parallel_device.autodiff.rules import (  # noqa: F401
     elementwise,
     fourier,
     joins,
+    least_squares,
     linear_algebra,
     movement,
     origins,

@@ -50,7 +50,7 @@ def _linspace(
 
 def _slopes_along(f: Value, spacing: Value, axis: int, edge_order: int) -> Value:
     rises = np.diff(np.moveaxis(f, axis, -1))
-    h = np.diff(spacing) if np.ndim(spacing) else spacing * np.ones_like(rises.real)
+    h = np.diff(spacing * 1.0) if np.ndim(spacing) else spacing * np.ones_like(rises.real)
     d = rises / h
     inner = (h[..., 1:] * d[..., :-1] + h[..., :-1] * d[..., 1:]) / (h[..., 1:] + h[..., :-1])
     first, last = d[..., :1], d[..., -1:]

@@ -10,8 +10,8 @@ import numpy as np
 from parallel_device.autodiff.primitives import Value
 from parallel_device.autodiff.rules.table import (
     CONSTANT,
+    OPERANDS,
     RULES,
-    SEQUENCES,
     Pullback,
     Rule,
     composite,
@@ -165,7 +165,7 @@ def elementwise_rule(partials: list[Any]) -> Rule:
             raise unsupported("`where=` without `out=`")
         if not pickers:
             return bare
-        if not SEQUENCES.isdisjoint(map(type, values)):
+        if not OPERANDS.issuperset(map(type, values)):
             values = tuple(map(operand, values))
         found, known = bare.copy(), (*partials, *values)
         for position, pick in pickers:

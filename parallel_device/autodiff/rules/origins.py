@@ -214,7 +214,7 @@ _declare_joiner(np.c_, "c_")
 
 
 def _blank(g: Value, index: Index) -> Value:
-    g = g.copy()
+    g = g[...].copy()  # an array, even of a scalar
     g[index] = 0
     return g
 

@@ -44,6 +44,10 @@ def _bessel(function: np.ufunc, below: float, above: float) -> list[Any]:
     return [None, lambda g, x, y: g * (below * function(x - 1.0, y) + above * function(x + 1.0, y))]
 
 
+def _of_whole_order(partials: list[Any]) -> list[Any]:
+    return [None, lambda g, x, y: partials[1](g, np.trunc(x), y)]
+
+
 # As `elementwise.PARTIALS`. Orders are never differentiated by.
 PARTIALS: dict[str, list[Any]] = {
     "erf": [lambda g, x: g * ERF_SLOPE * np.exp(-x * x)],
@@ -83,10 +87,10 @@ PARTIALS: dict[str, list[Any]] = {
     "k1e": [lambda g, out, x: g * (out - sp.k0e(x) - out / x)],
     "jv": _bessel(sp.jv, 0.5, -0.5),
     "yv": _bessel(sp.yv, 0.5, -0.5),
-    "yn": _bessel(sp.yv, 0.5, -0.5),
+    "yn": _of_whole_order(_bessel(sp.yv, 0.5, -0.5)),
     "iv": _bessel(sp.iv, 0.5, 0.5),
     "kv": _bessel(sp.kv, -0.5, -0.5),
-    "kn": _bessel(sp.kv, -0.5, -0.5),
+    "kn": _of_whole_order(_bessel(sp.kv, -0.5, -0.5)),
     "hankel1": _bessel(sp.hankel1, 0.5, -0.5),
     "hankel2": _bessel(sp.hankel2, 0.5, -0.5),
     "kve": [None, lambda g, out, x, y: g * (out - (sp.kve(x - 1.0, y) + sp.kve(x + 1.0, y)) / 2)],

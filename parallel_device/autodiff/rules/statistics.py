@@ -159,7 +159,7 @@ def _corrcoef(
 
 @rule("bincount")
 def _bincount(out: Value, x: Value, weights: Value = None, minlength: int = 0) -> Pullbacks:
-    return [None, (lambda g, x: g[x], operand(x))]
+    return [None, (lambda g, x: g[x.astype(np.intp)], operand(x))]
 
 
 @primitive(no_alias=True)

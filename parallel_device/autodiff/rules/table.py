@@ -21,13 +21,14 @@ A composite is an op written in other ops. It may return NotImplemented to leave
 import functools
 import inspect
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from collectives.backend import dtypes
+from collectives.backend import dtypes, on_gpu
 from parallel_device.autodiff.primitives import Value, apply_like
 from parallel_device.core.arguments import rebuild, substitute, tensors_in
 from parallel_device.core.base_device import BaseParallelDevice
@@ -35,7 +36,7 @@ from parallel_device.core.dispatch import apply
 from parallel_device.core.numpy_ops import keys_of
 from parallel_device.core.primitives import stopped
 from parallel_device.core.tensor import ParallelTensor
-from parallel_device.core.types import PyTree
+from parallel_device.core.types import WEAK, PyTree
 from parallel_device.distributed.primitives import complain_if, with_value
 from parallel_device.spmd.sharding import on_device
 
@@ -44,7 +45,14 @@ Pullback = tuple[Any, ...]
 Pullbacks = list[Pullback | None]
 
 SEQUENCES = frozenset((list, tuple))
+OPERANDS = frozenset((ParallelTensor, np.ndarray, *WEAK))  # which a rule can use as they are
 CONSTANT: Pullback = ()  # the result doesn't change with this argument
+
+
+# Set in a replicated target's pass: there, only the sum of the devices' shares matters.
+REPLICATED_TARGET: ContextVar[bool] = ContextVar("a replicated target's pass", default=False)
+# Set while forward mode calls pullbacks with zeros, which stand for any cotangent.
+PROBING: ContextVar[bool] = ContextVar("probing", default=False)
 
 
 class GradientError(TypeError, NotImplementedError):
@@ -108,7 +116,9 @@ def surrogate(name: str) -> Callable[[F], F]:
 
     def register(model: F) -> F:
         def both(*args: object, **kwargs: object) -> PyTree:
-            value = function(*constant(args), **constant(kwargs))
+            value = function(*(given := constant(args)), **constant(kwargs))
+            if given and value is given[0]:  # as from matrix_power(a, 1)
+                return args[0]
             place = partial(_placed, tensors_in((args, kwargs))[0]._device)
             try:
                 with np.errstate(all="ignore"):
@@ -206,5 +216,7 @@ def misuse(name: str, error: TypeError) -> TypeError:
 
 
 def operand(x: Value | ArrayLike) -> Value:
-    """A list of numbers as an array; anything else as it is."""
-    return np.asarray(x) if issubclass(type(x), (list, tuple)) else x
+    """A list of numbers, or what else NumPy would convert, as an array."""
+    if type(x) in OPERANDS or not hasattr(x, "__len__") or isinstance(x, str | dict):
+        return x
+    return x if isinstance(x, np.ndarray) or on_gpu(x) else np.asarray(x)

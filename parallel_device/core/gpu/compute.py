@@ -97,8 +97,10 @@ def _plan(op: Op, xp: ModuleType) -> Function | None:
         function = partial(_corrected_ufunc, op, differences.UFUNCS[op.ufunc], function)
     elif correction := differences.CORRECTIONS.get(op.rule_key):
         function = partial(correction, function)
-    elif op.simple and not op.raw:
+    elif op.simple and op.rule_key not in differences.WIDENED:
         op.cupy_function = function
+    if op.rule_key in differences.WIDENED:
+        function = partial(differences.in_float32, op.function, function)
     return partial(_on_moved_arguments, op, function)
 
 
@@ -164,17 +166,18 @@ def _marked(op: Op, args: Args, array: Part) -> Part:
 def _through_host(
     op: Op, local: Device, args: Row, kwargs: Kwargs, why: Exception | None
 ) -> PyTree:
-    copies: dict[int, np.ndarray] = {}
+    copies: dict[int, np.ndarray] = {}  # by the GPU array's id
+    originals: dict[int, Part] = {}  # by the copy's
 
     def fetch(value: Part) -> Part:
         if on_gpu(value) and id(value) not in copies:
-            copies[id(value)] = to_host(value)
+            copies[id(value)] = copy = to_host(value)
+            originals[id(copy)] = value
         return copies.get(id(value), value)
 
     host_args, host_kwargs = substitute((args, kwargs), fetch)
     result = op.function(*host_args, **host_kwargs)
-    written = {id(copies[id(t)]): t for t in op.written(args, kwargs) if id(t) in copies}
-    for target in written.values():
+    for target in filter(on_gpu, op.written(args, kwargs)):
         assign(target, copies[id(target)])
     if copies and not op.on_host and op.name not in _warned:
         _warned.add(op.name)
@@ -184,11 +187,13 @@ def _through_host(
         warn(f"CuPy {reason}, so it goes through the host, which waits for the GPU.")
 
     def store(value: Part) -> Part:
-        if id(value) in written:
-            return written[id(value)]
+        if id(value) in originals:
+            return originals[id(value)]
         if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind in "OSUMm":
             return value
         array = local.put(value)
+        if any(np.may_share_memory(value, copy) for copy in copies.values()):
+            set_writeable(array, False)  # NumPy's is a view, and a write to ours would be lost
         return GpuScalar(array) if isinstance(value, np.generic) else array
 
     return substitute(result, store)

@@ -67,11 +67,24 @@ def _checked_power(base: Part, exponent: Part) -> Any:
     return NotImplemented
 
 
+def _shifted(name: str, a: Part, b: Part) -> Any:
+    """A shift by the width or more is undefined in CUDA."""
+    dtype, xp = _dtype_of(a, b), module_of(a if on_gpu(a) else b)
+    bits = 8 * dtype.itemsize
+    if dtype.kind not in "iu" or (not on_gpu(b) and 0 <= b < bits):
+        return NotImplemented
+    a, b = (x.astype(dtype) if on_gpu(x) else xp.full((), dtype.type(x)) for x in (a, b))
+    fits, shift = (b >= 0) & (b < bits), getattr(xp, name)
+    return xp.where(fits, shift(a, b * fits), shift(shift(a, bits - 1), 1))
+
+
 UFUNCS: dict[np.ufunc, Function] = {
     np.floor_divide: partial(_one_of_divmod, 0),
     np.remainder: partial(_one_of_divmod, 1),
     np.divmod: _float_divmod,
     np.power: _checked_power,
+    np.left_shift: partial(_shifted, "left_shift"),
+    np.right_shift: partial(_shifted, "right_shift"),
 }
 
 
@@ -120,7 +133,7 @@ def _is_bfloat16(x: Part) -> bool:
     return on_gpu(x) and x.dtype.kind == "V"
 
 
-def _in_float32(numpys: Function, function: Function, *args: Any, **options: Any) -> PyTree:
+def in_float32(numpys: Function, function: Function, *args: Any, **options: Any) -> PyTree:
     """CuPy has no loop for bfloat16, or another dtype of the result."""
     if not any(map(_is_bfloat16, args)):
         return function(*args, **options)
@@ -142,7 +155,7 @@ def _where(function: Function, condition: Part, *choices: Part) -> PyTree:
 
 CORRECTIONS: dict[Hashable, Correction] = {
     **_for_all("allclose array_equal array_equiv", _as_bool),
-    **_for_all("broadcast_arrays", _of_arrays),
+    **_for_all("broadcast_arrays kron", _of_arrays),
     **_for_all("meshgrid", _meshgrid),
     **_for_all("diag", _diag),
     **_for_all("where", _where),
@@ -150,8 +163,17 @@ CORRECTIONS: dict[Hashable, Correction] = {
     **_for_all("histogram histogram2d histogramdd", _unweighted),
     **_for_all("linalg.inv linalg.solve linalg.cholesky linalg.tensorinv", _raising),
     **_for_all("linalg.tensorsolve linalg.matrix_power", _raising),
-    **{key: partial(_in_float32, key) for key in _named("matmul dot inner tensordot var std")},  # type: ignore[arg-type]
+    **_for_all("unravel_index", lambda f, *a, **k: tuple(x.astype(np.intp) for x in f(*a, **k))),
 }
+
+# With bfloat16, these are computed `in_float32`.
+WIDENED = frozenset(
+    _named(
+        "matmul linalg.matmul dot inner tensordot var std nanmean cumsum cumprod nancumsum "
+        "nancumprod cumulative_sum cumulative_prod round around degrees radians float_power tril "
+        "triu unwrap"
+    )
+)
 
 
 # ---- Replacements ----

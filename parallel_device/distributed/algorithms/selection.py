@@ -149,6 +149,7 @@ def _suits(a: Operand, axis: Axis) -> bool:
     return (
         type(a) is DistributedArray
         and a.dtype.kind in "iuf"
+        and not isinstance(axis, list)  # which these take, unlike reductions
         and has_few_lines(a, axes_of(a, axis))
         and not is_differentiated(a)
     )

@@ -11,6 +11,7 @@ from parallel_device.core.arguments import substitute
 from parallel_device.core.numpy_ops import SETITEM
 from parallel_device.core.types import WEAK, Part
 from parallel_device.distributed.strides import Strides
+from parallel_device.tracing.fusion.c_source import is_inlined
 from parallel_device.tracing.fusion.constants import Constants
 from parallel_device.tracing.fusion.gpu_kernel import GpuKernel
 from parallel_device.tracing.fusion.graph import Graph, Kind, Store, Unfusable
@@ -18,7 +19,7 @@ from parallel_device.tracing.fusion.kernel import Kernel
 from parallel_device.tracing.fusion.memory import Memory
 from parallel_device.tracing.fusion.stages import Plan
 from parallel_device.tracing.fusion.symbols import Builder, Symbol, Value, require
-from parallel_device.tracing.fusion.views import is_array, is_dense, overlaps_itself
+from parallel_device.tracing.fusion.views import is_array, is_dense, may_smear, overlaps_itself
 from parallel_device.tracing.tracer import Step, Variable
 
 _NEW: Callable[..., np.ndarray] = np.ndarray
@@ -112,13 +113,17 @@ class Group:
         op, builder = step.op, self._builder
         if op is SETITEM:
             require(step.args[1] is ...)
-            given = self._operand(step.args[2])
+            given = self._operand(source := step.args[2])
+            require(not (is_array(source) and source.is_view and may_smear(target, source)))
             require(type(given) is Symbol or type(given) in WEAK or type(given) is np.ndarray)
             return builder.symbol(given, target.dtype)
         require(op.elementwise and op.ufunc and step.kwargs.keys() <= {"out"})
         assert op.ufunc is not None
         args = [self._operand(x) for x in step.args[: op.ufunc.nin]]
         value = op.pure.function(*args) if op.pure else builder.ufunc(op.ufunc, *args)
+        if value.node and not is_inlined(value.node):  # on an overlap it takes another loop
+            others = [x for x in step.reads if is_array(x) and x is not target]
+            require(self._memory.buffers(others).isdisjoint(self._memory.buffers([target])))
         # NumPy's warning about a narrowing float would name the ufunc.
         require(value.dtype.kind != "f" or value.dtype.itemsize <= target.dtype.itemsize)
         require(min(target.strides) >= 0 or op.ufunc in (np.add, np.subtract, np.multiply))

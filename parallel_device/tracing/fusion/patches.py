@@ -40,6 +40,7 @@ from parallel_device.tracing.fusion.memory import has_unseen_effects
 from parallel_device.tracing.fusion.views import (
     basic_index,
     is_array,
+    may_smear,
     new_step,
     new_variable,
     view_step,
@@ -119,7 +120,7 @@ def _with_rolls_in_patches(steps: Sequence[Step], constants: Constants) -> Itera
             yield step
             continue
         shifts = [0] * len(x.shape)
-        axes = normalize_axis_tuple(axis or 0, len(x.shape), allow_duplicate=True)
+        axes = normalize_axis_tuple(0 if axis is None else axis, len(x.shape), allow_duplicate=True)
         for shift, own in np.broadcast(args[1], axes):
             shifts[own] = (shifts[own] + int(shift)) % x.shape[own]
         yield new_step(step, EMPTY, (x.shape, x.dtype), step.result)
@@ -250,7 +251,10 @@ class Patcher:
                 part = self._emit(like, function_op(np.copy), (part,), part.dtype, edge)
             edges.append((edge, part))
         if volume(core):
-            self._set(like, target, _moved(core, box), self._part(like, x, core))
+            part = self._part(like, x, core)
+            if isinstance(part, Variable) and part.is_view and may_smear(target, part):
+                part = self._emit(like, function_op(np.copy), (part,), part.dtype, core)
+            self._set(like, target, _moved(core, box), part)
         for edge, part in edges:
             self._set(like, target, _moved(edge, box), part)
 

@@ -100,12 +100,14 @@ class Builder:
         if self.graph.on_gpu:
             require(is_written(node))
         elif not is_inlined(node):  # NumPy's loop may take another way for other strides
-            require(all(not x.shape or (x.shape == shape and x.forwards) for x in operands))
+            for x, dtype in zip(operands, dtypes):
+                require(x.shape == shape and x.forwards if x.shape else x.dtype == dtype)
         in_order = all(x.in_order for x in operands)
         return Symbol(self, dtypes[-1], shape, node, None, squeezed, in_order, in_order)
 
     def ufunc(self, ufunc: np.ufunc, *values: Value) -> Symbol:
         require(getattr(np, ufunc.__name__, None) is ufunc)
+        require(ufunc not in (np.fmax, np.fmin))  # which zero wins depends on the place in a vector
         require(ufunc.nout == 1 and not ufunc.signature and len(values) == ufunc.nin)
         dtypes = ufunc.resolve_dtypes((*map(_type_of, values), None))
         if ufunc is np.power:
@@ -120,6 +122,7 @@ class Builder:
         return result
 
     def where(self, condition: Value, x: Value, y: Value) -> Symbol:
+        require(all(type(v) is not int or abs(v) < 1 << 53 for v in (x, y)))  # or it rounds twice
         dtype = np.result_type(*(v if type(v) in WEAK else v.dtype for v in (x, y)))
         return self.elementwise(Kind.WHERE, (condition, x, y), (BOOL, dtype, dtype, dtype))
 

@@ -56,6 +56,15 @@ def overlaps_itself(shape: Shape, strides: Strides, itemsize: int) -> bool:
     return False
 
 
+def may_smear(target: Variable, source: Variable) -> bool:
+    """Along one axis NumPy assigns with no copy, so it may read what it has written."""
+    return (
+        len(target.shape) == 1
+        and bool(source.shape)
+        and source.strides[-1] not in (0, *target.strides)
+    )
+
+
 def new_variable(dtype: np.dtype, shape: Shape, strides: Strides | None = None) -> Variable:
     """With strides, it is a view."""
     own = contiguous_strides(shape, dtype.itemsize) if strides is None else strides

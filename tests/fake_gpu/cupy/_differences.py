@@ -120,6 +120,13 @@ def reflected_power(function, b, a):
     return power(numpy.power, a, b)
 
 
+def left_shift(function, a, b):
+    return function(a, b % (8 * numpy.result_type(a, b).itemsize))
+
+
+right_shift = left_shift
+
+
 def greater(function, a, b):
     if type(b) is int and a.dtype.kind in "iu":
         numpy.array(b, numpy.int64 if b < 0 else numpy.uint64)  # OverflowError
@@ -148,7 +155,7 @@ def allclose(function, *args, **options):
 
 
 def meshgrid(function, *args, **options):
-    return args if len(args) == 1 else function(*args, **options)
+    return args if len(args) == args[0].ndim == 1 else function(*args, **options)
 
 
 def diag(function, v, k=0):
@@ -195,6 +202,8 @@ SPELLINGS = {
     "__mod__": "remainder",
     "__pow__": "power",
     "__rpow__": "reflected_power",
+    "__lshift__": "left_shift",
+    "__rshift__": "right_shift",
     "__gt__": "greater",
     "__matmul__": "matmul",
 }

@@ -49,3 +49,24 @@ def test_equal_singular_values_matter_only_if_their_vectors_are_used():
     leading = par.grad(lambda a: (np.linalg.svd(a)[0][:, 0] ** 4).sum())(a)
     assert numpy.isfinite(leading).all()
     assert numpy.isnan(par.grad(lambda a: (np.linalg.svd(a)[0] ** 4).sum())(numpy.eye(3))).any()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_refusals_hold_at_any_size(dtype):
+    blur = numpy.exp(-(numpy.subtract.outer(*[numpy.arange(100)] * 2) ** 2) / 8).astype(dtype)
+    with pytest.raises(TypeError, match="cut off"):
+        par.grad(lambda a: np.linalg.lstsq(a, blur[0], 1e-3)[0].sum())(blur)
+    with pytest.raises(TypeError, match="arbitrary"):
+        par.grad(lambda a: np.linalg.qr(a, "complete")[0].sum())(values(0, (200, 90), dtype))
+
+
+def test_what_a_loss_uses_is_judged_from_all_devices_shares(device):
+    def loss(z):
+        u, s, vh = np.linalg.svd(z, False)
+        return abs(u * np.sqrt(s) @ vh - Z).sum()
+
+    def leading(a):
+        return (np.linalg.eigh(a.T @ a)[1][:, -1] ** 4).sum()
+
+    for f, x in ((loss, Z), (leading, Z.real[:1])):
+        assert_same(numpy.asarray(par.grad(f)(device.distribute(x))), numpy.asarray(par.grad(f)(x)))

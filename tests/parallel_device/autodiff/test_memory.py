@@ -173,3 +173,23 @@ def test_remat_more_than_halves_the_peak():
             kept = peak(par.grad(loss), w, x, four_activations)
             for block in (par.remat(four_activations), par.function(par.remat(four_activations))):
                 assert peak(par.grad(loss), w, x, block) < 0.45 * kept
+
+
+def test_a_value_that_vjp_has_returned_may_be_changed():
+    y, pullback = par.vjp(numpy.tanh, X)
+    y -= 1
+    assert_same(pullback(X)[0], X / numpy.cosh(X) ** 2)
+
+
+def test_a_custom_gradient_has_its_arguments_as_they_were():
+    cube = par.custom_gradient(lambda u, k: (k * u**3, lambda g: (3 * g * k * u**2, None)))
+
+    def f(u):
+        y = cube(u := u * 1, k := numpy.ones(()))
+        u *= 2
+        k *= 5
+        return y
+
+    assert (par.grad(f)(numpy.ones(())), par.grad(par.grad(f))(numpy.ones(()))) == (3, 6)
+    with pytest.raises(TypeError, match="writes into an argument"):
+        par.grad(par.custom_gradient(lambda u: (u.__imul__(2).sum(), print)))(X)

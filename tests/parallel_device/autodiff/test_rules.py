@@ -112,12 +112,15 @@ np.fft.ihfft(tall.real, axis=0) | np.fft.fft2(tall, (4, 4)) / 9 | np.fft.ifft2(t
 np.fft.fftn(tall, (2, -1), (1, 0)) / 9 | np.fft.ifftn(a[None]) | np.fft.rfft2(tall.real) / 9
 np.fft.rfftn(tall.real, axes=(1, 0)) / 9 | np.fft.irfft2(tall) | np.fft.irfftn(tall, (3, 6), (1, 0))
 np.fft.fftshift(tall) * np.fft.ifftshift(tall, 0) | matrix @ v | matrix.dot(a) | tall.T @ matrix
+np.gradient(v, numpy.array([9, 7, 4], 'u4')) | np.bincount([True, False, True], v)
+np.median(a + 0, 0, overwrite_input=True) | v * range(3)
 sparse.csc_matrix(matrix) * v | v * sparse.coo_matrix(matrix.T)
 """
 WRITES = """
 y[0] = v * v | y[[0, 0], 1] = v[:2] | y[b > 0.5] = v[0] | y *= b | y /= v | y[1:] += b[1:] * v
 y @= b | y[0][1:] *= v[:2] | np.multiply(a, b, out=y, where=b > 0.5) | y.sort()
 y = np.exp(y); y += b; y[0] *= y[1]; y.partition(1) | z = y * y; y[...] = b; y = y * z
+np.var(a, 0, None, y[0], 1) | z = y[0, 1, ...]; z *= v[0]
 np.add.at(y, [0, 0], v) | np.copyto(y, v * v) | np.fill_diagonal(y, v) | y.fill(v[0]) | y[:] = 1
 y[0] = [v[1], 2, v[0]] | y = np.zeros((3, 3)); row = y[1]; y[1:] += v; y = y * row
 y = np.ones((3, 3)); y[0] = v; y[1] = y[0] * v; y[2] = np.sin(y[1])

@@ -154,3 +154,53 @@ def test_checkpoints(device, shared_folder):
     loaded = device.load(shared_folder, like=like)["layer"]
     assert type(loaded) is Other and loaded.w.slices == like["layer"].w.slices
     assert_same(numpy.asarray(loaded.w), W)
+
+
+def test_an_attribute_that_is_made_of_the_fields_is_refused_or_goes_along(device):
+    @dataclass
+    class Pair:
+        w: object
+
+        def __post_init__(self):
+            self.both, self.name = [self.w, self.w], "pair"
+
+    with pytest.raises(TypeError, match=r"Pair\.both is no field"):
+        par.grad(lambda pair: pair.both[0].sum())(Pair(W))
+    total = par.all_reduce(Pair(device.device_ids * 0 + 1))
+    assert (int(total.both[1]), total.name) == (device.size, "pair")
+
+
+class Plain:
+    pass
+
+
+@dataclass(slots=True, order=True)
+class Slotted(Plain):
+    k: object
+    other: int = 0
+
+    def __post_init__(self):
+        self.k = self.k + self.other
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "s.k",
+        "float(s < Slotted(2))",
+        "float(s in [Slotted(1)])",
+        "dataclasses.replace(s, k=0).k",
+        "dataclasses.replace(s).k",
+    ],
+)
+def test_a_replay_sees_a_field_however_it_is_read(code):
+    f = eval(f"lambda s, x: x * {code}", globals() | {"dataclasses": dataclasses})
+    traced = par.function(f)
+    for k, other in ((1, 0), (1, 0), (1, 0), (2, 0), (2, 1), (1, 2)):
+        assert_same(traced(Slotted(k, other), B), f(Slotted(k, other), B))
+
+
+def test_a_dataclass_that_is_also_reached_by_name_is_not_copied():
+    rates = {(state := State(Layer(W, B))): 2.0}
+    with pytest.warns(UserWarning, match="also uses by name"):
+        assert_same(par.function(lambda s: s.layer.b * rates.get(s, 0))(state), 2 * B)

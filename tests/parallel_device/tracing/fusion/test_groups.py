@@ -174,3 +174,26 @@ def test_the_profile_has_each_group(tmp_path):
     events = json.loads((tmp_path / "p.json").read_text())["traceEvents"]
     (event,) = [each for each in events if each["name"] == "fused(multiply, add)"]
     assert event["dur"] > 0 and event["args"]["line"] == f"{script}:3"
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize(
+    "code",
+    [
+        "u[:n] = np.roll(u[::2], 1)",
+        "v *= 2; u[::2] = u[:n]; v += 1",
+        "u[:] = np.roll(u, 3, axis=()) * 2",
+        "u[:2] = -np.inf, -0.0; u[:] = np.power(u, np.float32(0.5)) * 2",
+        "u[:] = np.power(u, np.array(2)) * 2",
+        "w = u[1:] * 2; np.exp(u[1:], out=u[:-1]); u[1:] += w",
+    ],
+)
+def test_where_numpys_own_way_decides_the_bits(code):
+    space = {"np": np, "n": 1 << 14}
+    exec(f"def f(u, v): {code}", space)
+    traced, outcomes = par.function(space["f"]), []
+    for f in (space["f"], traced, traced):
+        f(u := values(0, 1 << 15), values(1, 1 << 14))
+        outcomes.append(bits(u))
+        str(traced)  # which compiles it
+    assert outcomes[2] == outcomes[0]
