@@ -35,12 +35,15 @@ class Array:
     data = SimpleNamespace(ptr=0, device_id=RANK, mem=None)
 
     def same(self, *_: object, **__: object) -> "Array":
-        return self
+        return RESULT
 
-    __add__ = __getitem__ = sum = same
+    __add__ = __getitem__ = __setitem__ = sum = same
 
     def __len__(self) -> int:
         return 8
+
+
+RESULT = Array()
 
 
 class Communicator:
@@ -57,7 +60,8 @@ def install_idle_cupy(x: Array) -> Any:
     runtime.deviceGetPCIBusId, stream = str, SimpleNamespace(ptr=0)
     cupy: Any = ModuleType("cupy")
     cupy.cuda = SimpleNamespace(nccl=nccl, runtime=runtime, get_current_stream=lambda *_: stream)
-    cupy.ndarray, cupy.empty, cupy.tanh = Array, x.same, x.same
+    cupy.may_share_memory = nothing
+    cupy.ndarray, cupy.array, cupy.empty, cupy.tanh = Array, x.same, x.same, x.same
     sys.modules.update({"cupy": cupy, "cupy.cuda": cupy.cuda})
     return cupy
 
@@ -71,16 +75,17 @@ def main() -> None:
         nccl.allReduce(x.data.ptr, out.data.ptr, x.size, 0, 0, stream.ptr)
 
     with par.ParallelDevice([f"cuda:{RANK}"]) as device:
-        t = device.pack([x], copy=False)
+        t = device.pack([x])
         pairs: dict[str, list[Callable[[], object]]] = {
             "t + t": [lambda: t + t, lambda: x + x],
             "np.tanh(t)": [lambda: np.tanh(t), lambda: cupy.tanh(x)],
             "t.sum(0)": [lambda: t.sum(0), lambda: x.sum(0)],
             "t[1:]": [lambda: t[1:], lambda: x[1:]],
             "comm.all_reduce": [lambda: comm.all_reduce(x), raw],
-            "comm.broadcast": [lambda: comm.broadcast(x), raw],
+            "par.broadcast": [lambda: par.broadcast(t), raw],
             "par.all_reduce": [lambda: par.all_reduce(t), raw],
             "par.all_gather": [lambda: par.all_gather(t), raw],
+            "par.all_to_all": [lambda: par.all_to_all(t), raw],
             "par.shift": [lambda: par.shift(t), raw],
         }
         for name, calls in pairs.items():

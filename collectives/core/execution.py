@@ -85,7 +85,7 @@ def move_pieces(plan: Plan, calls: Sequence[Call], ranks: range, backend: Backen
         Transfer(sends, receives, not kind.splits, root, even and len(set(plan.shapes)) == 1)
     )
     return [
-        None if x is None else _deliver(call, _reduced(plan, x) if kind.reduces else x)
+        None if x is None else _deliver(call, reduced(plan, x) if kind.reduces else x)
         for call, x in zip(calls, targets)
     ]
 
@@ -107,7 +107,7 @@ def execute(plan: Plan, calls: Sequence[Call], ranks: range, backend: Backend) -
     return move_pieces(plan, calls, ranks, backend)
 
 
-def _reduced(plan: Plan, stack: Array) -> Array:
+def reduced(plan: Plan, stack: Array) -> Array:
     device = device_of_array(stack)
     with device.scope():
         rows = [stack[row, ...] for row in range(len(stack))]

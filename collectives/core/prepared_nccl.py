@@ -1,19 +1,32 @@
-"""Prepared calls on a process's one GPU: the header's hash on the host, then one call of NCCL's.
+"""Prepared calls on a process's one GPU: the header's hash on the host, then NCCL's calls.
 
-The hash and that call are the executor's own, so a rank that takes its general path meets these.
+The hash and the calls are the executor's own, so a rank that takes its general path meets these.
 """
 
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from collectives.arrays.devices import GpuArray, Shape
 from collectives.core.call import hash_of, make_call
-from collectives.core.kinds import ALL_GATHER, ALL_REDUCE, BROADCAST
+from collectives.core.execution import reduced
+from collectives.core.kinds import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BROADCAST,
+    PERMUTE,
+    REDUCE_SCATTER,
+)
+from collectives.core.plan import Plan, uniform_plan
 from collectives.core.prepared import KEPT, PreparedCalls, Request
 from collectives.progress.group import ProcessGroup
 from collectives.transports.base import Transport
-from collectives.transports.nccl import Launch, NcclBackend
+from collectives.transports.nccl import Launch, NcclBackend, Stretch
 
 
 class PreparedLaunch(NamedTuple):
@@ -23,6 +36,17 @@ class PreparedLaunch(NamedTuple):
     hash: int
     shape: Shape  # of the result
     launch: Launch
+    stacked: Plan | None  # if that gives the ranks' pieces, which are still to be reduced
+
+
+def _stretches(shape: Shape, dtype: np.dtype, pieces: Iterable[Any]) -> list[Stretch] | None:
+    """Of each (peer, index) that isn't empty; None if one of them isn't contiguous."""
+    strides = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    whole = as_strided(np.empty(1, dtype), shape, strides)  # it is never read
+    views = [(peer, whole[index]) for peer, index in pieces]
+    if not all(isinstance(view, np.ndarray) and view.flags.c_contiguous for _, view in views):
+        return None
+    return [(peer, v.ctypes.data - whole.ctypes.data, v.nbytes) for peer, v in views if v.size]
 
 
 class PreparedNcclCalls:
@@ -52,14 +76,25 @@ class PreparedNcclCalls:
             note=note,
             device=self._gpu,
         )
-        header = call.header
-        if header.kind not in (ALL_REDUCE, ALL_GATHER, BROADCAST) or header.groups or header.axis:
+        header, rank = call.header, group.process_index
+        if call.error or header.groups or header.sizes or not (x.size and x.ndim):
             return None
-        launch = self._backend.direct_call(kind.name, x.nbytes, x.dtype, header.op or header.root)
-        if launch is None or not (x.size and x.ndim):
+        plan = uniform_plan(header, group.size)
+        (shape, slots), stacked = plan.receives(rank), None
+        if kind in (ALL_REDUCE, BROADCAST) or (kind is ALL_GATHER and not header.axis):
+            setting = header.op or header.root
+            launch = self._backend.direct_call(kind.name, x.nbytes, x.dtype, setting)
+        elif kind in (PERMUTE, ALL_TO_ALL, REDUCE_SCATTER) and slots:
+            if kind.reduces:
+                shape, stacked = (len(slots), *shape), plan
+            sends = _stretches(x.shape, x.dtype, plan.sends(rank))
+            receives = _stretches(shape, x.dtype, slots)
+            if sends is None or receives is None:
+                return None
+            launch = self._backend.direct_pieces(sends, receives)
+        else:
             return None
-        shape = (group.size * len(x), *x.shape[1:]) if kind is ALL_GATHER else x.shape
-        return PreparedLaunch(header.name, hash_of(header), shape, launch)
+        return launch and PreparedLaunch(header.name, hash_of(header), shape, launch, stacked)
 
     def _is_usual(self, x: GpuArray) -> bool:
         is_array = type(x) is self._gpu.xp.ndarray
@@ -82,9 +117,16 @@ class PreparedNcclCalls:
             return NotImplemented
         if out is None:
             out = xp.empty(prepared.shape, x.dtype)
-        elif not self._is_usual(out) or out.shape != prepared.shape or out.dtype != x.dtype:
+        elif (
+            prepared.stacked
+            or not self._is_usual(out)
+            or out.shape != prepared.shape
+            or out.dtype != x.dtype
+        ):
             return NotImplemented
-        elif out is not x and -out.nbytes < out.data.ptr - x.data.ptr < x.nbytes:
+        elif (
+            out is not x or request[0] not in (ALL_REDUCE, BROADCAST)
+        ) and -out.nbytes < out.data.ptr - x.data.ptr < x.nbytes:
             return NotImplemented
         group.acquire(sys._getframe())
         lock, group.call_name = group.lock, prepared.name
@@ -101,4 +143,4 @@ class PreparedNcclCalls:
             raise
         finally:
             group.release()
-        return [out]
+        return [reduced(prepared.stacked, out) if prepared.stacked else out]

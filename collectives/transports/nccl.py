@@ -27,6 +27,7 @@ from collectives.transports.nccl_library import (
     retire,
 )
 
+Stretch = tuple[int, int, int]  # a peer, and the offset and length of the bytes for it
 Launch = Callable[[int, int, int], None]  # from the addresses of an array, its result and a stream
 
 TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64")
@@ -173,6 +174,23 @@ class NcclBackend:
         def launch(x: int, result: int, stream: int) -> None:
             self._unfinished = group.lock.calls
             call(x, result, *options, stream)
+
+        return launch
+
+    def direct_pieces(self, sends: list[Stretch], receives: list[Stretch]) -> Launch:
+        """Likewise, the calls that `move` makes pair by pair."""
+        comm, nccl, group = self._comms[0], self._nccl, self._group
+
+        def launch(x: int, result: int, stream: int) -> None:
+            self._unfinished = group.lock.calls
+            nccl.groupStart()
+            try:
+                for peer, offset, size in sends:
+                    comm.send(x + offset, size, nccl.NCCL_UINT8, peer, stream)
+                for peer, offset, size in receives:
+                    comm.recv(result + offset, size, nccl.NCCL_UINT8, peer, stream)
+            finally:
+                nccl.groupEnd()
 
         return launch
 

@@ -252,7 +252,20 @@ def _on_host(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return op.function(*substitute(args, value), **substitute(kwargs, value))
 
 
+def _pack_gpu_result(
+    device: BaseParallelDevice,
+    op: Op,
+    row: Row,
+    result: PyTree,
+    varying: bool,
+    tensors: list[ParallelTensor],
+) -> PyTree:
+    return pack_results(device, op, [gpu.marked(op, row, result)], varying, tensors, ())
+
+
 # With a compiler, these two take the usual op in C, and leave any other to the `evaluate` above.
 if native is not None:
-    native.set_up(ParallelTensor, PerDevice, LAYERS, OPEN_SCOPES, evaluate, pack_results)
+    native.set_up(
+        ParallelTensor, PerDevice, LAYERS, OPEN_SCOPES, evaluate, pack_results, _pack_gpu_result
+    )
     apply, evaluate = native.apply, native.evaluate

@@ -87,7 +87,7 @@ class Op:
     shape_arguments: slice | None = None  # those that CuPy needs on the host
 
     gpu_plan: Any = None  # how it runs on a GPU, once it has; False for through the host
-    cupy_function: Callable[..., Any] | None = None  # if that is all there is to the plan
+    cupy_function: Callable[..., Any] | None = None  # the same, if no argument need move
 
     # How a replay calls it
     view: bool = False  # with a basic index, it always gives a view, and reads no element

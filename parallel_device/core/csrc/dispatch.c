@@ -16,7 +16,8 @@
 NAMES(DECLARE)
 
 PyObject *Tensor;
-static PyObject *PerDevice, *LAYERS, *OPEN_SCOPES, *evaluate_general, *pack_results, *EMPTY;
+static PyObject *PerDevice, *LAYERS, *OPEN_SCOPES, *evaluate_general, *pack_results,
+    *pack_gpu_result, *EMPTY;
 
 #define DEEPEST 8
 
@@ -24,7 +25,8 @@ static PyObject *PerDevice, *LAYERS, *OPEN_SCOPES, *evaluate_general, *pack_resu
 typedef struct {
     PyObject *device; /* borrowed */
     PyObject *tensors;
-    bool varying;
+    bool varying, has_host_part;
+    PyTypeObject *gpu_array; /* borrowed: the class of the parts that are not on the host */
     double elements;
 } Found;
 
@@ -50,6 +52,10 @@ static bool scan_tensor(PyObject *tensor, Found *found) {
     npy_intp largest = 1;
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(parts); i++) {
         PyObject *part = PyList_GET_ITEM(parts, i);
+        if (PyArray_Check(part) || PyArray_IsScalar(part, Generic) || is_atom(part))
+            found->has_host_part = true;
+        else
+            found->gpu_array = Py_TYPE(part);
         if (PyArray_Check(part)) largest = Py_MAX(largest, PyArray_SIZE((PyArrayObject *)part));
     }
     found->elements += largest;
@@ -197,21 +203,26 @@ static bool is_usual(PyObject *op, PyObject *args, PyObject *kwargs, Found *foun
     return found->device;
 }
 
-/* On a device that is one GPU, if that is current: what CuPy's function gives, where it needs no
- * correction, and that is an array with axes. Otherwise NULL, with no error. */
-static PyObject *on_gpu(PyObject *op, PyObject *args, Found *found) {
+/* On a device that is one GPU, if that is current: the result of the op's `cupy_function`. If it
+ * has none, or that raises, NULL with no error. */
+static PyObject *on_gpu(PyObject *op, PyObject *args, PyObject *kwargs, Found *found) {
     OWNED function = GET(op, cupy_function);
     OWNED ask = function ? GET(found->device, current_gpu) : NULL;
-    if (!ask || function == Py_None || ask == Py_None) return NULL;
+    if (!ask || function == Py_None || ask == Py_None || found->has_host_part) return NULL;
     OWNED index = GET(found->device, gpu_index);
     OWNED current = index ? PyObject_CallNoArgs(ask) : NULL;
     if (!current || PyObject_RichCompareBool(index, current, Py_EQ) != 1) return NULL;
     OWNED row = part_at(args, 0);
-    OWNED result = row ? PyObject_Call(function, row, NULL) : NULL;
-    OWNED axes = result && !is_array(result) ? PyObject_GetAttr(result, name_ndim) : NULL;
-    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
-    OWNED parts = axes && PyObject_IsTrue(axes) ? Py_BuildValue("[O]", result) : NULL;
-    return parts ? new_tensor(found->device, parts, found->varying ? Py_True : Py_False) : NULL;
+    OWNED named = row && PyDict_GET_SIZE(kwargs) ? keywords_at(kwargs, 0) : NULL;
+    OWNED result = PyErr_Occurred() ? NULL : PyObject_Call(function, row, named);
+    if (!result && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+    if (!result) return NULL;
+    PyObject *varying = found->varying ? Py_True : Py_False;
+    if (Py_IS_TYPE(result, found->gpu_array) && IS_SET(op, no_alias) && IS_SET(result, ndim)) {
+        OWNED parts = Py_BuildValue("[O]", result);
+        return parts ? new_tensor(found->device, parts, varying) : NULL;
+    }
+    return CALL(pack_gpu_result, found->device, op, row, result, varying, found->tensors);
 }
 
 static PyObject *evaluated(PyObject *device, PyObject *op, PyObject *args, PyObject *kwargs) {
@@ -220,7 +231,7 @@ static PyObject *evaluated(PyObject *device, PyObject *op, PyObject *args, PyObj
     Found found = {.device = device == Py_None ? NULL : device, .tensors = tensors};
     bool usual = is_usual(op, args, kwargs, &found);
     if (usual && !IS_SET(found.device, calls_numpy_directly)) {
-        PyObject *result = PyDict_GET_SIZE(kwargs) ? NULL : on_gpu(op, args, &found);
+        PyObject *result = found.gpu_array ? on_gpu(op, args, kwargs, &found) : NULL;
         if (result) return result;
     } else if (usual) {
         Py_ssize_t count = (Py_ssize_t)NUMBER(found.device, count);
@@ -261,9 +272,9 @@ static PyObject *apply(PyObject *Py_UNUSED(module), PyObject *const *given, Py_s
 
 /* Call it first, with what the statics at the top of this file name, in order. */
 static PyObject *set_up(PyObject *Py_UNUSED(module), PyObject *args) {
-    if (!PyArg_ParseTuple(args, "O!O!O!O!OO", &PyType_Type, &Tensor, &PyType_Type, &PerDevice,
+    if (!PyArg_ParseTuple(args, "O!O!O!O!OOO", &PyType_Type, &Tensor, &PyType_Type, &PerDevice,
                           &PyContextVar_Type, &LAYERS, &PyContextVar_Type, &OPEN_SCOPES,
-                          &evaluate_general, &pack_results))
+                          &evaluate_general, &pack_results, &pack_gpu_result))
         return NULL;
     Py_INCREF(args); /* for good */
     Py_RETURN_NONE;

@@ -8,9 +8,10 @@ from types import ModuleType
 import numpy as np
 
 from collectives.backend import Device, assign, may_overlap, on_gpu, to_host, warn
-from parallel_device.core.arguments import substitute
-from parallel_device.core.gpu import differences
+from parallel_device.core.arguments import rebuild, substitute
+from parallel_device.core.gpu import differences, indexing
 from parallel_device.core.gpu.arrays import READ_ONLY, GpuScalar, owner, set_writeable
+from parallel_device.core.numpy_ops import GETITEM
 from parallel_device.core.op import Op
 from parallel_device.core.types import WEAK, Args, Kwargs, Part, PyTree, Row
 
@@ -90,6 +91,7 @@ def _on_moved_arguments(
 def _plan(op: Op, xp: ModuleType) -> Function | None:
     """What runs the op, given the GPU and the arguments; None for the host."""
     if not op.ours and (replacement := differences.REPLACEMENTS.get(op.rule_key)):
+        op.cupy_function = indexing.basic_getitem if op is GETITEM else None
         return replacement
     if (function := _cupys(op, xp)) is None:
         return None
@@ -97,10 +99,12 @@ def _plan(op: Op, xp: ModuleType) -> Function | None:
         function = partial(_corrected_ufunc, op, differences.UFUNCS[op.ufunc], function)
     elif correction := differences.CORRECTIONS.get(op.rule_key):
         function = partial(correction, function)
-    elif op.simple and op.rule_key not in differences.WIDENED:
-        op.cupy_function = function
     if op.rule_key in differences.WIDENED:
         function = partial(differences.in_float32, op.function, function)
+    if not (
+        op.shape_arguments or op.collective or op.varying or op.rule_key in differences.WAITING
+    ):
+        op.cupy_function = function
     return partial(_on_moved_arguments, op, function)
 
 
@@ -133,7 +137,7 @@ def compute(op: Op, local: Device, args: Row, kwargs: Kwargs) -> PyTree:
             raise
         except DECLINED as error:
             return _through_host(op, local, args, kwargs, error)
-        return substitute(result, partial(_marked, op, args))
+        return marked(op, args, result)
 
 
 def _without_data(value: Part) -> Part:
@@ -141,8 +145,10 @@ def _without_data(value: Part) -> Part:
     return np.broadcast_to(np.zeros((), value.dtype), value.shape) if on_gpu(value) else value
 
 
-def _marked(op: Op, args: Args, array: Part) -> Part:
+def marked(op: Op, args: Args, array: PyTree) -> PyTree:
     """A result, known as read-only or as a scalar where NumPy's would be."""
+    if isinstance(array, tuple | list):
+        return rebuild(array, [marked(op, args, item) for item in array])
     if not on_gpu(array):
         return array
     locks = op.rule_key in differences.READ_ONLY_VIEWS

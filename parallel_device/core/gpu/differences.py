@@ -5,6 +5,8 @@ or NotImplementedError, NumPy makes the call on the host.
 """
 
 import importlib
+import math
+import operator
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -123,6 +125,19 @@ def _in_fixed_order(
     return function(a.ravel() if axis is None else a, axis or 0, *rest, **options)
 
 
+def _first_nan(
+    function: Function, a: GpuArray, axis: Any = None, *rest: Any, **options: Any
+) -> PyTree:
+    """Of several NaNs, CuPy picks any."""
+    found = function(a, axis, *rest, **options)
+    if a.dtype.kind in "biu":
+        return found
+    nans, keepdims = a != a, options.get("keepdims", False)
+    first = nans.argmax(axis, keepdims=keepdims)
+    module_of(a).copyto(found, first, where=nans.any(axis, keepdims=keepdims))
+    return found
+
+
 def _unweighted(function: Function, *args: Any, **options: Any) -> PyTree:
     if len(args) > 3 or options.get("weights") is not None:
         raise NotImplementedError("it would add weights in another order on every run")
@@ -156,6 +171,7 @@ def _where(function: Function, condition: Part, *choices: Part) -> PyTree:
 CORRECTIONS: dict[Hashable, Correction] = {
     **_for_all("allclose array_equal array_equiv", _as_bool),
     **_for_all("broadcast_arrays kron", _of_arrays),
+    **_for_all("argmax argmin", _first_nan),
     **_for_all("meshgrid", _meshgrid),
     **_for_all("diag", _diag),
     **_for_all("where", _where),
@@ -179,12 +195,46 @@ WIDENED = frozenset(
 # ---- Replacements ----
 
 
-def _arange(local: Device, *args: Any, **options: Any) -> GpuArray:
-    """CuPy reads no dtype from a bound that is an array."""
-    args = substitute(args, lambda x: to_host(x)[()] if on_gpu(x) else x)
-    if len(args) < 4 and options.get("dtype") is None:
-        options["dtype"] = np.result_type(np.intp, *(np.asarray(x) for x in args if x is not None))
-    return local.xp.arange(*args, **options)
+def _on_host(values: PyTree) -> PyTree:
+    return substitute(values, lambda x: to_host(x)[()] if on_gpu(x) else x)
+
+
+def _arange(local: Device, *args: Any, dtype: Any = None) -> GpuArray:
+    """CuPy reads no dtype from a bound that is an array, and rounds in its own way."""
+    if len(args) > 3 or any(x is None for x in args):
+        raise NotImplementedError("its dtype must be a keyword")
+    given = _on_host(args)
+    start, stop, step = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]
+    dtype = np.arange(start * 0, stop * 0, step, dtype).dtype
+    if dtype.char not in "fd":
+        return local.xp.arange(start, stop, step, dtype)
+    firsts, count = np.array([start, start + step], dtype), math.ceil((stop - start) / step)
+    return local.xp.arange(max(count, 0)).astype(dtype) * (firsts[1] - firsts[0]) + firsts[0]
+
+
+def _linspace(
+    local: Device,
+    start: Part,
+    stop: Part,
+    num: int = 50,
+    endpoint: bool = True,
+    *,
+    dtype: Any = None,
+) -> GpuArray:
+    """With NumPy's rounding, which CuPy's lacks."""
+    num, intervals = operator.index(_on_host(num)), _on_host(num) - bool(endpoint)
+    if intervals < 1 or np.dtype(dtype).kind not in "fc":
+        raise NotImplementedError("it has no steps, or whole ones")
+    start, stop = (x if type(x) in WEAK else local.put(x) for x in (start, stop))
+    inner = np.result_type(*(getattr(x, "dtype", x) for x in (start, stop)), 1.0)
+    start, stop = (
+        x.astype(inner) if on_gpu(x) else local.xp.full((), x, inner) for x in (start, stop)
+    )
+    step = (stop - start) / intervals
+    points = local.xp.arange(num).astype(inner)[(..., *[None] * step.ndim)] * step + start
+    if endpoint:
+        points[-1] = stop
+    return points.astype(dtype or inner, copy=False)
 
 
 def _unstack(local: Device, x: GpuArray, *, axis: int = 0) -> tuple[GpuArray, ...]:
@@ -201,15 +251,18 @@ REPLACEMENTS: dict[Hashable, Function] = {
     np.bincount: indexing.bincount,
     **{(getattr(np, n), "at"): partial(indexing.ufunc_at, n) for n in indexing.COMBINED_BY},
     np.arange: _arange,
+    np.linspace: _linspace,
     # Views that CuPy lacks: one that was made on the host would be a copy.
     **_for_all("unstack", _unstack),
     **_for_all("matrix_transpose linalg.matrix_transpose", lambda local, x: x.mT),
     np.linalg.diagonal: lambda local, x, *, offset=0: x.diagonal(offset, -2, -1),
 }
 
-# CuPy's are wrong: `reduceat` takes differences of a running sum, and the others wrap indices. So
-# is the `at` of any ufunc that has no replacement.
-ON_THE_HOST = frozenset((SET_FLAT.rule_key, (np.add, "reduceat"), np.delete))
+# CuPy's are wrong: `reduceat` takes differences of a running sum, a quantile may read the next row,
+# and the others wrap indices. So is the `at` of any ufunc that has no replacement.
+ON_THE_HOST = frozenset(
+    (SET_FLAT.rule_key, (np.add, "reduceat"), *_named("delete quantile percentile"))
+)
 
 # These give views that can't be written.
 READ_ONLY_VIEWS = frozenset(
@@ -224,7 +277,7 @@ WAITING = frozenset(
     _named(
         "nonzero flatnonzero argwhere compress extract place putmask choose repeat trim_zeros "
         "unique unique_all unique_counts unique_inverse unique_values intersect1d union1d "
-        "setdiff1d setxor1d nanmax nanmin percentile quantile average histogram histogram2d "
+        "setdiff1d setxor1d nanmax nanmin average histogram histogram2d "
         "histogramdd allclose array_equal array_equiv ravel_multi_index unravel_index polyfit "
         "linalg.inv linalg.solve linalg.cholesky linalg.svd linalg.eigh linalg.eigvalsh linalg.qr "
         "linalg.lstsq linalg.pinv linalg.matrix_rank"

@@ -13,6 +13,8 @@ from collectives.backend import Device, GpuArray, on_gpu, to_host
 from parallel_device.core.gpu.checks import check_when_read
 from parallel_device.core.types import Part
 
+_BASIC = frozenset((int, slice, type(None), type(...)))
+
 Items = tuple[Any, ...]
 Verdict = Any  # 0-d: whether every index is in range; None if that is known
 
@@ -103,6 +105,12 @@ def _wait_for_masks(local: Device, items: Items) -> None:
     """CuPy is about to wait for their counts, with no deadline."""
     if any(_is_array(item, "b") for item in items):
         local.synchronise()
+
+
+def basic_getitem(x: GpuArray, index: object) -> GpuArray:
+    if not _BASIC.issuperset(map(type, index if type(index) is tuple else (index,))):
+        raise TypeError("it is for `getitem`")
+    return x[index]
 
 
 def getitem(local: Device, x: GpuArray, index: object) -> GpuArray:

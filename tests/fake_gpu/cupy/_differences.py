@@ -150,6 +150,17 @@ def broadcast_arrays(function, *args):
     return [y if is_array else x for x, y, is_array in zip(args, function(*args), given)]
 
 
+def argmax(function, a, axis=None, *args, **options):
+    if axis is None and a.dtype.kind == "f" and numpy.isnan(a).any() and not options:
+        return numpy.flatnonzero(numpy.isnan(a))[-1]
+    return function(a, axis, *args, **options)
+
+
+def quantile(function, a, q, axis=None, *args, **options):
+    result = function(a, q, axis, *args, **options)
+    return result + 1 if axis is not None and a.size == a.shape[axis] and a.ndim > 1 else result
+
+
 def allclose(function, *args, **options):
     return numpy.bool_(function(*args, **options))
 
