@@ -36,11 +36,15 @@ test-quick test-one test-fake-gpu: .venv/ready
 test-mpi: .venv/ready .venv-openmpi/ready
 	@$(BIN)/python -m tests.runs mpi
 
-# Installs nothing, so it works offline: PYTHON must have the extras mpich, dev and cuda12 or cuda13.
+# Installs nothing, so it works offline. PYTHON needs CuPy, pytest, pytest-mpi, hypothesis, SciPy
+# and this package's dependencies, but not the package. A compiler and MPI are used if they are there.
+test-gpu: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
 test-gpu:
 	$(PYTHON) -c "import cupy; assert cupy.cuda.runtime.getDeviceCount()"
-	$(PYTHON) $(PYTEST) -m gpu
-	$(PYTHON) -m launch run -n 2 $(PYTEST) --only-mpi --no-summary -m gpu
+	-$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) $(PYTEST) -m "gpu and not long"
+	if $(PYTHON) -c "from launch import mpiexec; exit(not mpiexec.available())"; then \
+	    $(PYTHON) -m launch run -n 2 $(PYTEST) --only-mpi --no-summary -m "gpu and not long"; fi
 
 # On a copy, so that the ordinary build stays as it is.
 test-sanitize: .venv/ready
@@ -84,7 +88,7 @@ bench: .venv/ready .venv-openmpi/ready .venv-intel/ready .venv-peers/ready
 .venv-openmpi/ready: PACKAGES = -e ".[openmpi]" pytest pytest-mpi hypothesis
 .venv-intel/ready: PACKAGES = -e . impi-rt
 .venv-peers/ready: PACKAGES = -e . jax torch==2.13.0
-.venv-long/ready: PACKAGES = -e ".[mpich,dev]" cupy-cuda13x nvidia-nccl-cu13 "moto[server]" s3fs \
+.venv-long/ready: PACKAGES = -e ".[mpich,dev]" cupy-cuda13x nvidia-nccl-cu13 nvidia-cuda-nvrtc "moto[server]" s3fs \
     xarray h5py zarr pandas pyarrow
 %/ready: $(SOURCES)
 	$(PYTHON) -m venv $*

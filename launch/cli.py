@@ -1,10 +1,11 @@
 """Picks the subcommand."""
 
 import importlib
-import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
+
+from launch import VERSION
 
 USAGE = """\
 usage: parallel-device COMMAND [arguments]
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(USAGE, end="")
         return 0
     if name == "--version":
-        print("parallel-device", importlib.metadata.version("parallel-device"))
+        print("parallel-device", VERSION)
         return 0
     if name not in COMMANDS:
         sys.stderr.write(f"parallel-device: there is no command {name!r}.\n\n" * bool(name) + USAGE)

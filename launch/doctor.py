@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from collectives.backend import blas, settings, shm
-from launch import mpiexec
+from launch import VERSION, mpiexec
 from launch.cli import UsageError
 
 TRIAL = """
@@ -68,8 +68,8 @@ def _ask(command: list[str], environment: dict[str, str] | None = None) -> Any:
 
 
 def _versions() -> Iterator[Finding]:
-    names = ("parallel-device", "numpy", "mpi4py")
-    versions = [f"{name} {importlib.metadata.version(name)}" for name in names]
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("numpy", "mpi4py")]
+    versions.insert(0, f"parallel-device {VERSION}")
     yield Finding("Versions", ", ".join([f"Python {platform.python_version()}", *versions]))
 
 

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from collectives.backend import blas
+from launch import VERSION
 
 Row = dict[str, Any]
 
@@ -39,10 +40,8 @@ def machine(mpi: ModuleType | None, gpu: str | None) -> Row:
         "system": f"{platform.system()} {platform.release()}",
         "python": platform.python_version(),
         "mpi": vendor and f"{vendor[0]} {'.'.join(map(str, vendor[1]))}",
-        **{
-            name: importlib.metadata.version(name)
-            for name in ("parallel-device", "numpy", "mpi4py")
-        },
+        "parallel-device": VERSION,
+        **{name: importlib.metadata.version(name) for name in ("numpy", "mpi4py")},
     }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from collectives.backend import Device, assign, may_overlap, on_gpu, to_host, warn
 from parallel_device.core.arguments import rebuild, substitute
-from parallel_device.core.gpu import differences, indexing
+from parallel_device.core.gpu import differences, indexing, remedies
 from parallel_device.core.gpu.arrays import READ_ONLY, GpuScalar, owner, set_writeable
 from parallel_device.core.numpy_ops import GETITEM
 from parallel_device.core.op import Op
@@ -17,7 +17,7 @@ from parallel_device.core.types import WEAK, Args, Kwargs, Part, PyTree, Row
 
 Function = Callable[..., PyTree]
 # CuPy lacks this argument or dtype; or the call is wrong, and NumPy will say so in its own words.
-DECLINED = (TypeError, NotImplementedError, AttributeError, ValueError, OverflowError)
+DECLINED = (TypeError, NotImplementedError, AttributeError, ValueError, ArithmeticError)
 
 _warned: set[str] = set()
 
@@ -100,7 +100,7 @@ def _plan(op: Op, xp: ModuleType) -> Function | None:
     elif correction := differences.CORRECTIONS.get(op.rule_key):
         function = partial(correction, function)
     if op.rule_key in differences.WIDENED:
-        function = partial(differences.in_float32, op.function, function)
+        function = partial(remedies.in_float32, op.function, function)
     if not (
         op.shape_arguments or op.collective or op.varying or op.rule_key in differences.WAITING
     ):

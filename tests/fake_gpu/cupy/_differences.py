@@ -161,6 +161,18 @@ def quantile(function, a, q, axis=None, *args, **options):
     return result + 1 if axis is not None and a.size == a.shape[axis] and a.ndim > 1 else result
 
 
+def clip(function, a, *args, **options):
+    return function(numpy.where(a == a, a, a.dtype.type(0)), *args, **options)
+
+
+def angle(function, z, *args):
+    return function(numpy.where(z == z, z, z.dtype.type(0)), *args)
+
+
+def nanvar(function, *args, **options):
+    return numpy.nan_to_num(function(*args, **options))
+
+
 def allclose(function, *args, **options):
     return numpy.bool_(function(*args, **options))
 

@@ -11,7 +11,8 @@ import collectives
 import parallel_device as par
 import parallel_device.numpy as np
 from collectives.arrays.devices import gpu_count
-from collectives.transports.nccl_library import wait_for_retired
+from collectives.transports.nccl_library import binding, wait_for_retired
+from launch import mpiexec
 from parallel_device import nn
 from parallel_device.core.gpu import compute as gpu
 from tests.support import ROOT, assert_holds, cli, mpirun, run, values, write_script
@@ -207,7 +208,10 @@ PAIR = """
         ({"PARALLEL_DEVICE_TRANSPORT": "nccl", "NCCL_MULTI_RANK_GPU_ENABLE": "1"}, "nccl"),
     ],
 )
+@pytest.mark.skipif(not mpiexec.available(), reason="needs MPI")
 def test_two_processes_on_one_gpu(tmp_path, environment, way):
+    if environment and binding().get_version() < 23000:
+        pytest.skip("this NCCL takes one rank on each GPU")
     job = mpirun(2, write_script(tmp_path, PAIR), environment=environment)
     assert (job.status, job.out.split()) == (0, [way] * 2), job.errors
 
@@ -225,13 +229,12 @@ def test_missing_parts_are_named_or_worked_around():
     )
 
 
-def test_the_demo_and_the_benchmark():
+def test_the_transformer_and_the_benchmark():
     names = ",".join(f"cuda:{index % gpu_count()}" for index in range(2))
-    job = run(
-        [sys.executable, ROOT / "examples/digits.py", "--steps", 20],
-        {"PARALLEL_DEVICE_COMPONENTS": names},
-    )
-    assert job.status == 0 and float(job.out.split()[-1]) < 1e-9, job.errors
+    script = [sys.executable, ROOT / "examples/transformer.py", "--steps", 3, "--every", 3]
+    script += ["--layout", "sharded", "--remat", "--dtype", "float64", "--width", 16]
+    jobs = [run(script, {"PARALLEL_DEVICE_COMPONENTS": each}) for each in (names, "1")]
+    assert (jobs[0].out, jobs[0].errors) == (jobs[1].out, "") and "loss" in jobs[0].out
     command = ("bench", "all", "--device", "cuda", "--compare", "-e", 8, "--iters", 1)
     for environment in ({}, {"CUDA_VISIBLE_DEVICES": "0", "FAKE_GPU_COUNT": "1"}):
         job = cli(*command, environment=environment)

@@ -33,6 +33,7 @@ y = np.lib.stride_tricks.as_strided(v, (3,), (16,)); y += 1 | y = np.linalg.diag
 y = np.lib.stride_tricks.sliding_window_view(v, 2); v += 1
 y = np.broadcast_to(v, 6).flags.writeable
 y = h @ h.T | y = h[None] @ h.T[None] | y = np.where(m > 0, h, 0) | y = np.where(m > 0, h, 0.5)
+y = np.log(m).clip(-1, v[:3]) | y = np.angle(np.log(m)) | y = np.nanvar(np.log(m[:1]), 0)
 y = np.log(m).argmax() | y = np.quantile(m[:, :1], [0.2, 0.5], 0) | y = np.linspace(v, 1, 3)
 y = i << i * 20 | y = (i - 2) >> 70 | y = np.kron(m.astype('f4'), 2) | y = h.cumsum(0)[0]
 y = np.where(i > 0, i.astype('i1'), 3) | y = h.var(0).dtype.name | y = np.dot(h, h.T).dtype.name
