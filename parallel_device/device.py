@@ -20,6 +20,7 @@ from collectives.backend import (
 )
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LOCAL_VIEW
+from parallel_device.core.gpu.checks import run_deferred_checks
 from parallel_device.core.tensor import ParallelTensor
 from parallel_device.core.types import PyTree
 from parallel_device.distributed import dispatch, making
@@ -132,11 +133,13 @@ class ParallelDevice(BaseParallelDevice):
         CURRENT.set(self)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         *outer, previous = _OUTER.get()
         _OUTER.set(tuple(outer))
         CURRENT.set(previous)
         self.blas.__exit__()
+        if error_type is None:
+            run_deferred_checks()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A ParallelDevice can't be pickled or copied. Make one in each process.")
@@ -204,6 +207,7 @@ class ParallelDevice(BaseParallelDevice):
 
         The results come back as varying tensors. Inside, `par`'s collectives take plain arrays.
         """
+        run_deferred_checks()
         return per_rank.run(self, fn, args, kwargs)
 
     def rng(self, seed: generators.Seed | ParallelTensor = None) -> generators.Generator:

@@ -103,6 +103,11 @@ class GpuMessages:
         while self._links:
             self._links.popitem()[1].close(failed)
 
+    def _fail(self, doing: str, transfer: Transfer) -> PeerError:
+        error = PeerError(f"{doing}, but NCCL has failed: {transfer.error}.")
+        self._group.fail(error, Cause(f"NCCL has failed: {transfer.error}"))
+        return error
+
     # ---- The sender ----
 
     def may_offer(self) -> bool:
@@ -138,7 +143,10 @@ class GpuMessages:
                 if offered.made.done:
                     self._answer(self._offered.pop(number))
                     moved = True
-        self._leaving = [transfer for transfer in self._leaving if not transfer.done]
+        for transfer in [each for each in self._leaving if each.done]:
+            self._leaving.remove(transfer)
+            if transfer.error is not None:
+                self._fail("An array was being sent", transfer)
         if not (self._offered or self._leaving):
             engine.services.discard(self.advance)
         return moved
@@ -199,9 +207,7 @@ class GpuMessages:
             finally:
                 turn.release()
         if transfer.error is not None:
-            error = PeerError(f"{wait.describe()}, but NCCL has failed: {transfer.error}.")
-            self._group.fail(error, Cause(f"NCCL has failed: {transfer.error}"))
-            raise error
+            raise self._fail(wait.describe(), transfer)
         return transfer.array
 
     def _can_link(self, offer: Offer, gpu: Gpu) -> bool:

@@ -18,6 +18,8 @@ from collectives.workers import WorkerPool
 SENDER, RECEIVER = 0, 1
 LONGEST_NAP = 0.001
 
+_ABANDONED: list[GpuArray] = []  # never freed: the kernel of a failed transfer may still be running
+
 
 class Transfer:
     """An array on its way through a link, after the work that `event` stands for."""
@@ -59,6 +61,7 @@ class Link:
                         self._move(self._comm, transfer)
                 except Exception as found:
                     error = found
+                    _ABANDONED.append(transfer.array)
                 transfer.error, transfer.done = error, True
                 self._notifier.notify()
                 del transfer  # its array is free

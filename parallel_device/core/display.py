@@ -1,4 +1,5 @@
-"""How a tensor looks. Showing one never communicates, and never fails."""
+"""How a tensor looks. Showing one never communicates, and fails only to report an op on
+a GPU that went wrong earlier."""
 
 from __future__ import annotations
 
@@ -8,8 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from collectives.backend import on_gpu, to_host
+from collectives.backend import on_gpu
 from parallel_device.core.context import LAYERS
+from parallel_device.core.gpu.checks import read
 from parallel_device.core.types import Part
 
 if TYPE_CHECKING:
@@ -19,7 +21,7 @@ MOST_ROWS = 8
 
 
 def _brief(part: Part) -> str:
-    array = np.asarray(to_host(part))
+    array = np.asarray(read(part))
     edge = 3 if array.ndim == 1 else 2 if array.ndim == 2 else 1
     text = np.array2string(array, threshold=10, edgeitems=edge, separator=", ", max_line_width=9999)
     text = " ".join(text.split())
@@ -55,8 +57,8 @@ def as_format(tensor: ParallelTensor, spec: str = "") -> str:
 
     def show(part: Part) -> str:
         if spec and not getattr(part, "ndim", 0):
-            return format(to_host(part)[()] if on_gpu(part) else part, spec)
-        return str(to_host(part)) if tensor.replicated else _brief(part)
+            return format(read(part)[()] if on_gpu(part) else part, spec)
+        return str(read(part)) if tensor.replicated else _brief(part)
 
     for layer in LAYERS.get():
         layer.shown(tensor)

@@ -92,3 +92,23 @@ def test_a_sender_whose_gpu_is_stuck_meets_the_receivers_deadline():
 
     with pytest.raises(collectives.CollectiveTimeout), pytest.warns(RuntimeWarning):
         on_two_gpus(sender, lambda comm: comm.recv(0), timeout=0.6)
+
+
+@stand_in
+def test_the_receiver_hears_of_the_senders_nccl_error(monkeypatch):
+    from cupy.cuda import nccl
+
+    def refuse(*_):
+        raise nccl.NcclError(2)
+
+    def receiver(comm):
+        with pytest.raises(collectives.PeerError, match="NCCL has failed"):
+            comm.recv(0)
+
+    def sender(comm):
+        comm.send(cupy.ones(8), 1)
+        with pytest.raises(collectives.PeerError, match="NCCL has failed"):
+            comm.recv(1)
+
+    monkeypatch.setattr(nccl.NcclCommunicator, "send", refuse)
+    on_two_gpus(sender, receiver)

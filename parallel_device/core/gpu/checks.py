@@ -1,7 +1,10 @@
 """Checks of values on a GPU, for which the host doesn't wait."""
 
+import atexit
+import contextlib
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +23,30 @@ def check_when_read(check: Callable[[np.ndarray], None], evidence: Array) -> Non
         return
     _deferred.append((check, evidence, user_line()))
     if len(_deferred) >= MOST_DEFERRED:
-        run_deferred_checks()
+        _keep_only_the_first_failure()
 
 
+def _keep_only_the_first_failure() -> None:
+    """It isn't raised here, inside another op, where it would pass for that op's."""
+    with contextlib.suppress(IndexError):  # none is left
+        while True:
+            check, evidence, line = _deferred.popleft()
+            found = to_host(evidence)
+            try:
+                check(found)
+            except Exception:
+                _deferred.clear()
+                _deferred.append((check, found, line))
+                return
+
+
+def read(value: object) -> Any:
+    """`to_host`, for a value that the user will see."""
+    run_deferred_checks()
+    return to_host(value)
+
+
+@atexit.register
 def run_deferred_checks() -> None:
     while _deferred:
         try:

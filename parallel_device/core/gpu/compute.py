@@ -11,6 +11,7 @@ from collectives.backend import Device, assign, may_overlap, on_gpu, to_host, wa
 from parallel_device.core.arguments import rebuild, substitute
 from parallel_device.core.gpu import differences, indexing, remedies
 from parallel_device.core.gpu.arrays import READ_ONLY, GpuScalar, owner, set_writeable
+from parallel_device.core.gpu.checks import read, run_deferred_checks
 from parallel_device.core.numpy_ops import GETITEM
 from parallel_device.core.op import Op
 from parallel_device.core.types import WEAK, Args, Kwargs, Part, PyTree, Row
@@ -33,6 +34,8 @@ def _cupys(op: Op, xp: ModuleType) -> Function | None:
     if op.ours or op.rule_key is not op.function and not isinstance(op.rule_key, tuple):
         return op.function
     if isinstance(op.rule_key, tuple):
+        if op.rule_key[0] in differences.UFUNCS:
+            return None
         return getattr(getattr(xp, op.rule_key[0].__name__, None), op.rule_key[1], None)
     if op.method:
         return op.function
@@ -83,14 +86,13 @@ def _on_moved_arguments(
         number = not op.ufunc and position == 0 and np.isscalar(arg)
         if number or isinstance(arg, list | tuple | range):
             given[position] = np.asarray(arg)
-    if op.rule_key in differences.WAITING:
-        local.synchronise()
     return function(*substitute(given, moved), **substitute(kwargs, moved))
 
 
 def _plan(op: Op, xp: ModuleType) -> Function | None:
     """What runs the op, given the GPU and the arguments; None for the host."""
-    if not op.ours and (replacement := differences.REPLACEMENTS.get(op.rule_key)):
+    key = op.function if op.function in differences.REPLACEMENTS else op.rule_key
+    if not op.ours and (replacement := differences.REPLACEMENTS.get(key)):
         op.cupy_function = indexing.basic_getitem if op is GETITEM else None
         return replacement
     if (function := _cupys(op, xp)) is None:
@@ -128,6 +130,9 @@ def compute(op: Op, local: Device, args: Row, kwargs: Kwargs) -> PyTree:
     with local.scope():
         if not op.gpu_plan:
             return _through_host(op, local, args, kwargs, None)
+        if op.rule_key in differences.WAITING:
+            local.synchronise()
+            run_deferred_checks()
         try:
             given, named = args, kwargs
             if targets and not op.elementwise:
@@ -177,7 +182,7 @@ def _through_host(
 
     def fetch(value: Part) -> Part:
         if on_gpu(value) and id(value) not in copies:
-            copies[id(value)] = copy = to_host(value)
+            copies[id(value)] = copy = read(value)
             originals[id(copy)] = value
         return copies.get(id(value), value)
 

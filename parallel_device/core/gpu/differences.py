@@ -3,6 +3,7 @@
 If a remedy raises TypeError or NotImplementedError, NumPy makes the call on the host.
 """
 
+import operator
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device.core.gpu import indexing, remedies
+from parallel_device.core.gpu.arrays import module_of, set_writeable
 from parallel_device.core.numpy_ops import GETITEM, SET_FLAT, SETITEM, keys_of
 from parallel_device.core.types import PyTree
 
@@ -45,7 +47,19 @@ CORRECTIONS: dict[Hashable, Function] = {
     **_for_all("diag", remedies.diag),
     **_for_all("where", remedies.where),
     **_for_all("cumsum cumprod nancumsum nancumprod", remedies.in_fixed_order),
-    **_for_all("histogram histogram2d histogramdd", remedies.unweighted),
+    (np.add, "accumulate"): remedies.without_cast_to_out,
+    (np.multiply, "accumulate"): remedies.without_cast_to_out,
+    **_for_all("histogram", remedies.histogram),
+    **_for_all("histogram2d histogramdd", remedies.unweighted),
+    **_for_all("nanargmax nanargmin", remedies.of_some_number),
+    **_for_all("nansum nanprod nan_to_num", remedies.of_reals),
+    **_for_all("searchsorted", remedies.without_sorter),
+    **_for_all("digitize", remedies.digitize),
+    **_for_all("extract", remedies.extract),
+    np.compress: remedies.compress,
+    np.ndarray.compress: lambda _, a, mask, *rest, **options: remedies.compress(
+        module_of(a).compress, mask, a, *rest, **options
+    ),
     **_for_all("linalg.inv linalg.solve linalg.cholesky linalg.tensorinv", remedies.raising),
     **_for_all("linalg.tensorsolve linalg.matrix_power", remedies.raising),
     **_for_all("unravel_index", lambda f, *a, **k: tuple(x.astype(np.intp) for x in f(*a, **k))),
@@ -70,6 +84,9 @@ REPLACEMENTS: dict[Hashable, Function] = {
     np.put_along_axis: indexing.put_along_axis,
     np.bincount: indexing.bincount,
     **{(getattr(np, n), "at"): partial(indexing.ufunc_at, n) for n in indexing.COMBINED_BY},
+    operator.imatmul: remedies.matmul_in_place,
+    np.ndarray.fill: indexing.fill,
+    np.ndarray.setflags: lambda local, x, write: set_writeable(x, write),
     np.arange: remedies.arange,
     np.linspace: remedies.linspace,
     # Views that CuPy lacks: one that was made on the host would be a copy.
@@ -99,6 +116,8 @@ WAITING = frozenset(
         "unique unique_all unique_counts unique_inverse unique_values intersect1d union1d "
         "setdiff1d setxor1d nanmax nanmin average histogram histogram2d "
         "histogramdd allclose array_equal array_equiv ravel_multi_index unravel_index polyfit "
+        "digitize ix_ tril_indices_from triu_indices_from real_if_close asarray_chkfinite cov "
+        "gradient logspace geomspace "
         "linalg.inv linalg.solve linalg.cholesky linalg.svd linalg.eigh linalg.eigvalsh linalg.qr "
         "linalg.lstsq linalg.pinv linalg.matrix_rank"
     )

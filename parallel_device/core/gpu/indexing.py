@@ -150,6 +150,16 @@ def setitem(local: Device, x: GpuArray, index: object, value: Part) -> None:
         x[items] = values
 
 
+def fill(local: Device, x: GpuArray, value: Part) -> None:
+    """CuPy's would wait for a value that is on the GPU."""
+    if not (on_gpu(value) or np.isscalar(value)) or np.ndim(value):
+        raise TypeError("NumPy knows what this value means")
+    if on_gpu(value):
+        x[...] = local.put(value)
+    else:
+        x.fill(np.array(value, x.dtype)[()])
+
+
 def _coordinates(local: Device, x: GpuArray, items: Items) -> list[GpuArray]:
     """For the first few axes, where along each the picked elements, or rows, lie."""
     xp = local.xp

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from collectives.backend import Device, GpuArray, on_gpu, to_host
+from collectives.backend import Device, GpuArray, device_of_array, on_gpu, to_host
 from parallel_device.core.arguments import substitute
 from parallel_device.core.gpu.arrays import module_of
 from parallel_device.core.gpu.checks import check_when_read
@@ -96,7 +96,54 @@ def in_fixed_order(
     function: Function, a: GpuArray, axis: Any = None, *rest: Any, **options: Any
 ) -> PyTree:
     """With no axis CuPy takes CUB's scan, whose rounding varies from run to run."""
-    return function(a.ravel() if axis is None else a, axis or 0, *rest, **options)
+    flat = a.ravel() if axis is None else a
+    return without_cast_to_out(function, flat, axis or 0, *rest, **options)
+
+
+def without_cast_to_out(function: Function, a: GpuArray, *rest: Any, **options: Any) -> PyTree:
+    """CuPy's scans cast before they add."""
+    if any(on_gpu(out) and out.dtype != a.dtype for out in (*rest, options.get("out"))):
+        raise NotImplementedError("its out has another dtype")
+    return function(a, *rest, **options)
+
+
+def _refuse_all_nan(smallest: np.ndarray) -> None:
+    if smallest < 0:
+        raise ValueError("All-NaN slice encountered")
+
+
+def of_some_number(function: Function, *args: Any, **options: Any) -> GpuArray:
+    """Among NaNs alone, CuPy finds index -1."""
+    if (found := function(*args, **options)).size:
+        check_when_read(_refuse_all_nan, found.min())
+    return found
+
+
+def of_reals(function: Function, a: GpuArray, *rest: Any, **options: Any) -> GpuArray:
+    if a.dtype.kind == "c":
+        raise NotImplementedError("it mistakes a NaN in one part of a complex number")
+    return function(a, *rest, **options)
+
+
+def without_sorter(function: Function, *args: Any, **options: Any) -> GpuArray:
+    if len(args) > 3 or options.get("sorter") is not None:
+        raise NotImplementedError("it doesn't check a sorter")
+    return function(*args, **options)
+
+
+def digitize(function: Function, x: Part, bins: Part, right: bool = False) -> GpuArray:
+    np.digitize(0, to_host(bins))  # refuses unsorted bins
+    return function(x, bins, right)
+
+
+def compress(function: Function, mask: Part, a: GpuArray, axis: Any = None, **rest: Any) -> PyTree:
+    if np.size(mask) > (a.size if axis is None else a.shape[axis]):
+        raise NotImplementedError("it would wrap a condition that is too long")
+    return function(mask, a, axis, **rest)
+
+
+def extract(function: Function, condition: Part, arr: GpuArray) -> GpuArray:
+    return compress(lambda mask, a, _: function(mask, a), condition, arr)
 
 
 def first_nan(
@@ -116,7 +163,8 @@ def clip(
     function: Function, a: GpuArray, low: Part = None, high: Part = None, **options: Part
 ) -> PyTree:
     """CuPy's clips a NaN too."""
-    if a.dtype.kind in "biu" and not any(map(on_gpu, (low, high))):
+    bounds = (low, high, *(x for name, x in options.items() if name != "out"))
+    if a.dtype.kind in "biu" and all(x is None or type(x) is int for x in bounds):
         return function(a, low, high, **options)
     xp, out = module_of(a), options.pop("out", None)
     low, high = (
@@ -149,6 +197,13 @@ def unweighted(function: Function, *args: Any, **options: Any) -> PyTree:
     return function(*args, **options)
 
 
+def histogram(function: Function, a: GpuArray, *rest: Any, **options: Any) -> PyTree:
+    """CuPy counts a NaN in the first bin, and rounds the last edge for integers."""
+    if to_host((a != a).any()):
+        raise NotImplementedError("it would count NaNs")
+    return unweighted(function, a.astype(float) if a.dtype.kind in "iu" else a, *rest, **options)
+
+
 def _is_bfloat16(x: Part) -> bool:
     return on_gpu(x) and x.dtype.kind == "V"
 
@@ -167,6 +222,7 @@ def in_float32(numpys: Function, function: Function, *args: Any, **options: Any)
 def where(function: Function, condition: Part, *choices: Part) -> PyTree:
     """NumPy converts a Python number to the other choice's dtype, and wraps it if need be."""
     if len(choices) != 2:
+        device_of_array(condition).synchronise()  # as for all in `WAITING`
         return function(condition, *choices)
     dtype = _dtype_of(*choices)
     x, y = (x if on_gpu(x) else np.asarray(x).astype(dtype)[()] for x in choices)
@@ -219,4 +275,13 @@ def linspace(
 
 
 def unstack(local: Device, x: GpuArray, *, axis: int = 0) -> tuple[GpuArray, ...]:
-    return tuple(local.xp.moveaxis(x, axis, 0))
+    return tuple(local.xp.moveaxis(x.copy() if x.ndim == 1 else x, axis, 0))  # scalars are no views
+
+
+def matmul_in_place(local: Device, a: GpuArray, b: Part) -> GpuArray:
+    """CuPy has no `@=`, so Python would bind the name to a new array."""
+    product = in_float32(np.matmul, local.xp.matmul, a, local.put(b))
+    if product.shape != a.shape:
+        raise ValueError("the product has another shape")
+    local.xp.copyto(a, product)
+    return a

@@ -178,15 +178,15 @@ def _ufunc_reduce(call: Call, array: Operand, *args: object, **kwargs: object) -
 
 @primitive(no_alias=True, shape_from=ShapeFrom.NOTHING_ELSE)
 def _best(
-    x: Array, name: str, axis: int | None, keepdims: bool, corner: Shape, steps: Shape
+    x: Array, best: Array, axis: int | None, keepdims: bool, corner: Shape, steps: Shape
 ) -> list[Array]:
     """A piece's extreme values, and their positions in the whole array."""
     xp = module_of(x)
     if axis is None:
-        index = xp.unravel_index(getattr(x, name)().reshape(1), x.shape)
+        index = xp.unravel_index(best.reshape(1), x.shape)
         position = sum((i + start) * step for i, start, step in zip(index, corner, steps))
         return [found.reshape((1,) * x.ndim * keepdims) for found in (x[index], position)]  # type: ignore[union-attr]
-    index = xp.expand_dims(getattr(x, name)(axis), axis)
+    index = xp.expand_dims(best, axis)
     both = xp.take_along_axis(x, index, axis), index + corner[axis]
     return [found if keepdims else found.squeeze(axis) for found in both]
 
@@ -205,7 +205,8 @@ def _arg_extreme(
         return placement.result(local, labels, keeps_order=False)
     axis = None if axis is None else reduction.axes[0]
     whereabouts = placement.corners(), strides.contiguous_strides(a.shape, 1)
-    own = apply(_best, (reduction.piece, name, axis, keepdims, *whereabouts))
+    best = getattr(np, name)(reduction.piece, axis)
+    own = apply(_best, (reduction.piece, best, axis, keepdims, *whereabouts))
     (values, _), (positions, layout) = (placement.partials(x, labels) for x in own)
     with np.errstate(invalid="ignore"):  # NaN beats any number, and the first of equals wins
         wins = (values == getattr(values, name[3:])(0)) | (values != values)

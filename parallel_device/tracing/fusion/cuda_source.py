@@ -24,7 +24,17 @@ _FLOATS = {
     "maximum": "{0} != {0} ? {0} : {1} != {1} ? {1} : fmax{f}({0}, {1})",
     "minimum": "{0} != {0} ? {0} : {1} != {1} ? {1} : fmin{f}({0}, {1})",
 }
-_TEMPLATES = {**TEMPLATES, "f": _FLOATS}
+# CUDA has no -fwrapv, and assumes that signed integers don't overflow.
+_UNSIGNED = ("(unsigned long long){0}", "(unsigned long long){1}")
+_WRAPPING = {
+    **TEMPLATES["i"],
+    **{
+        name: TEMPLATES["i"][name].format(*_UNSIGNED)
+        for name in "add subtract multiply square negative".split()
+    },
+    "absolute": "{0} < 0 ? -(unsigned long long){0} : {0}",
+}
+_TEMPLATES = {**TEMPLATES, "i": _WRAPPING, "u": _WRAPPING, "f": _FLOATS}
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 
 

@@ -58,8 +58,8 @@ def _unwrap(value, seen):
         return value._array
     if isinstance(value, numpy.ndarray):
         raise AssertionError("a NumPy array was given to a GPU operation")
-    if type(value) in (tuple, list):
-        return type(value)(_unwrap(item, seen) for item in value)
+    if isinstance(value, tuple | list):
+        return (list if type(value) is list else tuple)(_unwrap(item, seen) for item in value)
     if type(value) is dict:
         return {key: _unwrap(item, seen) for key, item in value.items()}
     return value

@@ -133,6 +133,34 @@ def greater(function, a, b):
     return function(a, b)
 
 
+def outer(function, a, b):
+    if function.__self__.__name__ in ("floor_divide", "remainder", "power"):
+        return like_cupys(function.__self__)(a[(..., *[None] * numpy.ndim(b))], b)
+    return function(a, b)
+
+
+def compress(function, *args, **options):
+    if function is numpy.compress and len(args) == 2 and not options:
+        return extract(function, *args)
+    return function(*args, **options)
+
+
+def extract(_, condition, a):
+    return a.take(numpy.flatnonzero(condition), mode="wrap")
+
+
+def nanargmax(function, a, *args, **options):
+    return numpy.intp(-1) if numpy.isnan(a).all() and a.size else function(a, *args, **options)
+
+
+def histogram(function, a, *args, **options):
+    return function(numpy.where(a == a, a, a.dtype.type(0)), *args, **options)
+
+
+def digitize(function, x, bins, right=False):
+    return function(x, bins if bins[0] > bins[-1] else numpy.sort(bins), right)
+
+
 def reduceat(function, a, indices, axis=0):
     assert function.__self__ is numpy.add
     totals = numpy.insert(numpy.cumsum(a, axis), 0, 0, axis)

@@ -22,7 +22,7 @@ def _parameters(text):
 @functools.cache
 def _built(source):
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-shared", "-fPIC", "-fwrapv", "-ffp-contract=off", "-o", f"{folder}/kernel.so"]
+        flags = ["-shared", "-fPIC", "-O2", "-ffp-contract=off", "-o", f"{folder}/kernel.so"]
         subprocess.run(["cc", *flags, "-xc", "-", "-lm"], input=source, text=True, check=True)
         return ctypes.CDLL(f"{folder}/kernel.so").run
 

@@ -8,6 +8,7 @@ from scipy import sparse
 
 import parallel_device as par
 import parallel_device.numpy as np
+from collectives.backend import device_of_array
 from parallel_device import nn
 from tests.support import assert_same, values
 
@@ -44,11 +45,16 @@ def test_time_stepping_in_place(device):
     par.check_gradients(lambda u: burgers(u, True), (np.array(X / 3),), order=2)
 
 
+def zero(array):
+    with device_of_array(array).scope():
+        array.fill(0)
+
+
 WRITES = {
     "operator": lambda device, x, early: x.__imul__(0),
     "view": lambda device, x, early: x.T.fill(0),
-    "unpack": lambda device, x, early: device.unpack(x)[-1].fill(0),
-    "an earlier unpack": lambda device, x, early: early[0].fill(0),
+    "unpack": lambda device, x, early: zero(device.unpack(x)[-1]),
+    "an earlier unpack": lambda device, x, early: zero(early[0]),
     "run": lambda device, x, early: device.run(lambda own: own.fill(0), x),
     "closed over": lambda device, x, early: device.run(lambda: x.fill(0)),
     "replay": lambda device, x, early: zeroed(x),

@@ -7,6 +7,7 @@ import pytest
 import parallel_device as par
 import parallel_device.numpy as np
 from collectives.arrays.devices import gpu_count
+from parallel_device.core.gpu import checks
 from tests.parallel_device.distributed.layouts import cases
 from tests.support import assert_same, values
 
@@ -37,6 +38,12 @@ y = np.log(m).clip(-1, v[:3]) | y = np.angle(np.log(m)) | y = np.nanvar(np.log(m
 y = np.log(m).argmax() | y = np.quantile(m[:, :1], [0.2, 0.5], 0) | y = np.linspace(v, 1, 3)
 y = i << i * 20 | y = (i - 2) >> 70 | y = np.kron(m.astype('f4'), 2) | y = h.cumsum(0)[0]
 y = np.where(i > 0, i.astype('i1'), 3) | y = h.var(0).dtype.name | y = np.dot(h, h.T).dtype.name
+y = m[:3]; y @= m[3:] | y = m.astype('f4'); y @= m[:3] | y = np.unstack(v)[0]; v += 1
+v.fill(m[0, 0]) | y = np.floor_divide.outer(np.ones(1), [0.1])
+y = np.histogram(np.log(v), [0, 1, 2])[0]
+y = np.cumsum(v[:5], out=i) | y = np.clip(i, 0, np.nan) | y = np.nansum(v + 1j * np.log(v))
+y = np.compress(i > 0, v) | y = m.compress(i > 0, 0) | y = np.extract(v > 0, v) | i.fill(2.5)
+y = np.histogram(i, [0, 3.5])[0] | y = np.digitize(v, [0, 1]) | y = np.where(v > 0)[0]
 """
 REFUSED = """
 y = v[i + 2] | y = m[:, i] | y = m[[6]] | y = np.take(v, i - 6) | y = m.take(i + 14) | v[i + 2] = 0
@@ -44,7 +51,9 @@ m[i, i] = 0 | m[:, i] = 0 | np.add.at(v, i + 2, 1) | np.put(v, i + 2, 0) | v[i.m
 y = np.take_along_axis(v, i + 2, 0) | np.put_along_axis(v, i + 2, 0, 0) | y = np.zeros(0)[i]
 y = i ** -1 | y = 2 ** i | np.broadcast_to(v, (2, 6))[0][1:] += 1 | np.diagonal(m)[0] = 1
 np.add(v, 1, out=np.broadcast_to(v, 6)) | v.flags.writeable = False; v[:2].fill(0)
-y = m[v[:3] > 0]
+y = m[v[:3] > 0] | y = np.compress(v == v, i) | y = np.extract(v == v, i) | m @= m.T
+y = np.nanargmax(v * np.nan) | y = np.digitize(v, i) | v.setflags(write=False); v += 1
+y = np.power.outer(i, i) | y = np.searchsorted(v, 0, sorter=np.arange(6) + 9)
 np.lib.stride_tricks.sliding_window_view(v, 2)[0] = 1 | y = v[m] | i[0] = 2**70 | v.flat[i + 9] = 1
 y = np.linalg.inv(np.ones((2, 2))) | y = np.linalg.cholesky(-np.eye(2))
 """
@@ -85,6 +94,26 @@ def test_the_error_is_numpys_by_the_next_read_and_nothing_is_written(on_gpu, cod
     with pytest.raises(expected.type):
         exec(f"{code}; float(v[0])", {"np": np}, on_gpu)
     assert_all_same({**on_gpu, "y": None}, operands())
+
+
+READS = (
+    "print(y) | repr(y) | f'{y:.2f}' | np.allclose(y, 0) | np.quantile(y, 0.5) | device.run(id, y)"
+)
+
+
+@pytest.mark.parametrize("code", cases(READS))
+def test_every_kind_of_read_reports_a_bad_index(code):
+    with par.ParallelDevice(["cuda:0"]) as device:
+        y = np.zeros(3)[np.array([0, 4])].sum()
+        with pytest.raises(IndexError, match="index 4"):
+            exec(code, {"np": np, "y": y, "device": device})
+
+
+def test_a_bad_index_that_nothing_reads_is_reported_at_the_end(monkeypatch):
+    monkeypatch.setattr(checks, "MOST_DEFERRED", 4)
+    with pytest.raises(IndexError, match="index 4"), par.ParallelDevice(["cuda:0"]):
+        for index in (0, 4, *[1] * 9):
+            np.zeros(3)[np.array([index])] = 1
 
 
 def test_a_view_with_no_base_is_known_as_one():

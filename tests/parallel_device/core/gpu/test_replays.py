@@ -34,7 +34,12 @@ def aliased(u, v, k):
     return (v * 2 + u,)
 
 
-PROGRAMS = [stencil, adam, mixed, aliased]
+def overflowing(u, v, k):
+    large = k.astype("i4") | (2**31 - 4)
+    return large + 7 < large, np.maximum(large + 7, large), abs(large * large) < 0
+
+
+PROGRAMS = [stencil, adam, mixed, aliased, overflowing]
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
