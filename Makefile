@@ -8,6 +8,9 @@ EXTENSIONS := collectives/_native parallel_device/core/_dispatch parallel_device
     $(FUSION)/_driver
 SOURCES := pyproject.toml setup.py $(wildcard $(addsuffix csrc/*,$(dir $(EXTENSIONS))))
 
+# The tests start hundreds of Pythons, which would each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 PYTEST := -m pytest -p no:cacheprovider
 # $(call on_ranks,environment,count): the tests that take `ranks` or `device`, under mpiexec.
 on_ranks = $(1)/parallel-device run -n $(2) $(PYTEST) --only-mpi --no-summary

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tests.support import ROOT, TWO_HOSTS, run
 
 USUAL = ("-m", "not long and not gpu")
+ON_GPUS = ("-m", "gpu and not long")
 COLLECTIVES = ("tests/collectives", *USUAL)
 TENSORS_TOO = ("tests/parallel_device/spmd", *COLLECTIVES)
 OVER_MPI = {"PARALLEL_DEVICE_TRANSPORT": "mpi"}
@@ -31,7 +32,10 @@ class Run(NamedTuple):
 
 GROUPS = {
     "quick": [Run("three devices", ("--quick", "-m", "not (long or gpu or job or mpi or slow)"))],
-    "one": [Run("one process, and jobs of its own", USUAL)],
+    "one": [
+        Run("one process", ("-m", "not (long or gpu or job)")),
+        Run("jobs that the tests start", ("-m", "job and not (long or gpu)")),
+    ],
     "mpi": [
         Run("MPICH, 2 ranks", USUAL, 2),
         Run("MPICH, 3 ranks", USUAL, 3),
@@ -47,8 +51,8 @@ GROUPS = {
         ),
     ],
     "fake-gpu": [
-        Run("GPU stand-in, one process", ("-m", "gpu"), 0, STAND_IN),
-        Run("GPU stand-in, 2 ranks", ("-m", "gpu"), 2, STAND_IN),
+        Run("GPU stand-in, one process", ON_GPUS, 0, STAND_IN),
+        Run("GPU stand-in, 2 ranks", ON_GPUS, 2, STAND_IN),
     ],
 }
 

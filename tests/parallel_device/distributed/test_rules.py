@@ -272,11 +272,12 @@ def take_the_ways_of_large_arrays(change):
 def test_each_rule_under_each_layout(device, group, monkeypatch):
     take_the_ways_of_large_arrays(monkeypatch.setattr)
     names, failures = list(LAYOUTS), []
+    one_in = 5 if device.gpus else device.process_count  # the slower settings take a sample
     for number, code in enumerate(EXPRESSIONS[group]):
         if device.gpus and re.search("'[UmM]|shares_memory", code):
             continue
         for index, layout in enumerate(names):
-            if device.gpus and (index - number - device.size) % 5:
+            if (index - number - device.size) % one_in:
                 continue
             other = names[(index + number) % len(names)]
             try:
