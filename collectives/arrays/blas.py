@@ -21,7 +21,7 @@ THREAD_VARIABLES = (
 _lock = threading.RLock()
 _libraries: list["LibController"] = []
 _modules_seen = 0
-_expected: dict[str, int] = {}  # by library: the thread count, unless the user has changed it
+_expected: dict[str, set[int]] = {}  # by library: the thread count, unless the user has changed it
 _process_share: int | None = None
 
 
@@ -55,15 +55,16 @@ def _limit(threads: int) -> list[tuple["LibController", int]]:
     previous = []
     for library in _libraries:
         count = library.get_num_threads()
-        if count == _expected.get(library.filepath, count) and count > threads:
+        if count in _expected.get(library.filepath, {count}) and count > threads:
             previous.append((library, count))
             _set(library, threads)
     return previous
 
 
 def _set(library: "LibController", threads: int) -> None:
+    _expected[library.filepath] = {library.get_num_threads(), threads}  # Ctrl-C may come between
     library.set_num_threads(threads)
-    _expected[library.filepath] = threads
+    _expected[library.filepath] = {threads}
 
 
 def share_host(share: float) -> None:
@@ -94,5 +95,5 @@ class Sharing:
             self._depth -= 1
             while self._previous and not self._depth:
                 library, count = self._previous.pop()
-                if library.get_num_threads() == _expected[library.filepath]:
+                if library.get_num_threads() in _expected[library.filepath]:
                     _set(library, count)

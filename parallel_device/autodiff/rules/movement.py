@@ -36,8 +36,7 @@ def _applying(op: Op) -> Callable[..., Value]:
     return lambda g, *args: apply_like(g, op, g, *args)
 
 
-scatter_back, spread_to, sum_back = map(_applying, (scatter, spread, primitives.sum_to))
-resize_to = _applying(primitives.resized)
+scatter_back, spread_to, resize_to = map(_applying, (scatter, spread, primitives.resized))
 
 
 CASTS = frozenset(keys_of(("astype", "array", "asarray", "asanyarray")))
