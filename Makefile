@@ -25,7 +25,7 @@ demo: .venv/ready
 	$(BIN)/parallel-device run -n 2 --distribute examples/heat.py
 
 test: lint .venv-openmpi/ready
-	@$(BIN)/python -m tests.runs one mpi fake-gpu
+	@$(BIN)/python -m tests.runs fake-gpu one mpi
 
 lint: .venv/ready
 	@$(BIN)/ruff check --quiet .

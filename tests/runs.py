@@ -7,12 +7,14 @@ import re
 import signal
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tests.support import ROOT, TWO_HOSTS, run
 
 USUAL = ("-m", "not long and not gpu")
 ON_GPUS = ("-m", "gpu and not long")
+JOBS = ("-m", "job and not (long or gpu)")
 COLLECTIVES = ("tests/collectives", *USUAL)
 TENSORS_TOO = ("tests/parallel_device/spmd", *COLLECTIVES)
 OVER_MPI = {"PARALLEL_DEVICE_TRANSPORT": "mpi"}
@@ -28,13 +30,15 @@ class Run(NamedTuple):
     ranks: int = 0
     environment: dict = {}
     venv: str = ".venv"
+    is_light: bool = False  # it mostly needs one core, so two such run at a time
 
 
 GROUPS = {
     "quick": [Run("three devices", ("--quick", "-m", "not (long or gpu or job or mpi or slow)"))],
     "one": [
-        Run("one process", ("-m", "not (long or gpu or job)")),
-        Run("jobs that the tests start", ("-m", "job and not (long or gpu)")),
+        Run("one process", ("-m", "not (long or gpu or job)"), is_light=True),
+        Run("jobs of the command", ("tests/launch", *JOBS), is_light=True),
+        Run("other jobs", ("--ignore=tests/launch", *JOBS), is_light=True),
     ],
     "mpi": [
         Run("MPICH, 2 ranks", USUAL, 2),
@@ -48,10 +52,11 @@ GROUPS = {
             "Open MPI, failing jobs",
             ("tests/collectives/runtime", "-k", "not two-hosts"),
             venv=".venv-openmpi",
+            is_light=True,
         ),
     ],
     "fake-gpu": [
-        Run("GPU stand-in, one process", ON_GPUS, 0, STAND_IN),
+        Run("GPU stand-in, one process", ON_GPUS, 0, STAND_IN, is_light=True),
         Run("GPU stand-in, 2 ranks", ON_GPUS, 2, STAND_IN),
     ],
 }
@@ -80,19 +85,25 @@ def outcome(each):
     return counts, f"{job.out}{job.errors}\nIt ended with {how}."
 
 
+def outcomes(runs):
+    for is_light in (True, False):
+        chosen = [each for each in runs if each.is_light == is_light]
+        with ThreadPoolExecutor(2 if is_light else 1) as pool:
+            yield from zip(chosen, pool.map(outcome, chosen))
+
+
 def main(groups):
     total = Counter()
-    for each in (each for group in groups for each in GROUPS[group]):
-        print(f"{each.name:<38}", end="", flush=True)
-        counts, problem = outcome(each)
+    for each, (counts, problem) in outcomes([each for group in groups for each in GROUPS[group]]):
+        print(f"{each.name:<38}", end="")
         total += counts
         if problem:
             variables = [f"{name}={value}" for name, value in each.environment.items()]
             again = " ".join([*variables, *(repr(str(word)) for word in command_of(each))])
             print(f"FAILED\n{problem}\nTo repeat it: {again}")
             total["failed"] += not counts["failed"]
-            break
-        print(f"ok: {counts['passed']:>4} tests in {counts['seconds']} s", flush=True)
+        else:
+            print(f"ok: {counts['passed']:>4} tests in {counts['seconds']} s", flush=True)
     print(f"{total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped")
     return int(total["failed"] > 0)
 
