@@ -21,12 +21,13 @@ from parallel_device.core.context import (
 )
 from parallel_device.core.extension import native
 from parallel_device.core.gpu import compute as gpu
-from parallel_device.core.gpu.arrays import GpuScalar, is_writeable
+from parallel_device.core.gpu.arrays import READ_ONLY, GpuScalar, is_writeable
 from parallel_device.core.host_transfer import to_host_value
+from parallel_device.core.numpy_ops import GETITEM
 from parallel_device.core.op import Op
 from parallel_device.core.results import pack_results
 from parallel_device.core.state import PerDevice
-from parallel_device.core.tensor import ParallelTensor, storage_of
+from parallel_device.core.tensor import ParallelTensor, new_tensor, storage_of
 from parallel_device.core.types import WEAK, Args, Kwargs, PyTree, Row
 
 if TYPE_CHECKING:
@@ -260,6 +261,10 @@ def _pack_gpu_result(
     varying: bool,
     tensors: list[ParallelTensor],
 ) -> PyTree:
+    if op is GETITEM and result.ndim and not READ_ONLY and row[0] is tensors[0]._parts[0]:
+        view = new_tensor(device, [result], varying)  # only basic indices come this way
+        view._storage = storage_of(tensors[0])
+        return view
     return pack_results(device, op, [gpu.marked(op, row, result)], varying, tensors, ())
 
 
