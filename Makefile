@@ -52,7 +52,7 @@ test-gpu:
 # On a copy, so that the ordinary build stays as it is.
 test-sanitize: .venv/ready
 	rm -rf build/sanitize && mkdir -p build/sanitize
-	cp -r collectives launch parallel_device tests pyproject.toml build/sanitize
+	cp -r collectives examples launch parallel_device tests pyproject.toml build/sanitize
 	for name in $(EXTENSIONS); do \
 	    $(CC) -shared -fPIC -g -O1 -std=gnu11 $(SANITIZE) $$(dirname $$name)/csrc/*.c $(INCLUDES) \
 	        -lm -o build/sanitize/$$name$(SUFFIX) || exit; done
