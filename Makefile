@@ -49,7 +49,8 @@ test-gpu:
 	if $(PYTHON) -c "from launch import mpiexec; exit(not mpiexec.available())"; then \
 	    $(PYTHON) -m launch run -n 2 $(PYTEST) --only-mpi --no-summary -m "gpu and not long"; fi
 
-# On a copy, so that the ordinary build stays as it is.
+# On a copy, so that the ordinary build stays as it is. With libstdc++ loaded from the start,
+# AddressSanitizer can follow the C++ exceptions of other packages.
 test-sanitize: .venv/ready
 	rm -rf build/sanitize && mkdir -p build/sanitize
 	cp -r collectives examples launch parallel_device tests pyproject.toml build/sanitize
@@ -58,7 +59,7 @@ test-sanitize: .venv/ready
 	        -lm -o build/sanitize/$$name$(SUFFIX) || exit; done
 	cd build/sanitize && export PYTHONPATH=$$PWD PYTHONMALLOC=malloc \
 	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=1024 \
-	    LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) && \
+	    LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) libstdc++.so.6" && \
 	    ../../$(BIN)/python $(PYTEST) --quick -m 'not (long or gpu or job)' tests/collectives/csrc \
 	        tests/parallel_device/core tests/parallel_device/autodiff && \
 	    CC="$(CC) $(SANITIZE)" ../../$(BIN)/python $(PYTEST) -m 'not (long or job)' \
