@@ -105,9 +105,13 @@ def expression(node: Node, args: Sequence[str]) -> str:
         return template.format(*args, f="f" * (dtype.itemsize == 4))
     if node.kind is Kind.WHERE:
         return "{} ? {} : {}".format(*args)
-    if node.dtype.kind == "f" and node.args[0].dtype.kind == "b":
-        size = node.dtype.itemsize
-        return f"real{size}(-(uint{8 * size}_t){args[0]} & one{size})"
+    source, size = node.args[0].dtype, node.dtype.itemsize
+    if node.dtype.kind == "f" and source.kind != "f":
+        # The compiler knows what `k - k` is, and would fold a division of it, flag and all.
+        zero = f"(one{size} & 1)"
+        if source.kind == "b":
+            return f"real{size}((-(uint{8 * size}_t){args[0]} & one{size}) | {zero})"
+        return f"({c_type(source)})({args[0]} | ({c_type(source)}){zero})"
     return f"{args[0]} != 0" if node.dtype.kind == "b" else args[0]
 
 

@@ -65,6 +65,15 @@ def test_random_programs(count):
     assert np.mean(on_tensors(range(count))) > 0.6
 
 
+@pytest.mark.parametrize("zero", [lambda x: x < x, lambda x: (k := (x > 1).astype("i4")) - k])
+def test_a_division_that_the_compiler_could_fold_still_warns(zero):
+    device = par.ParallelDevice(1)
+    traced = assert_replays_agree(
+        lambda x: [(z := zero(x)) / z], lambda _: [device.replicate(np.arange(54.0))], pieces
+    )
+    assert "fused" in str(traced)
+
+
 @pytest.mark.host_only
 def test_random_programs_on_distributed_arrays(device):
     fused = on_distributed_arrays(device, range(10 * device.size, 10 * device.size + 10))
