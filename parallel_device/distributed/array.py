@@ -15,7 +15,7 @@ from collectives.backend import Shape, on_gpu, to_host
 from parallel_device.core.context import LAYERS, LOCAL_VIEW
 from parallel_device.core.dispatch import apply
 from parallel_device.core.distributed_base import Distributed
-from parallel_device.core.gpu.checks import run_deferred_checks
+from parallel_device.core.gpu.checks import read
 from parallel_device.core.host_transfer import escape
 from parallel_device.core.numpy_ops import function_op
 from parallel_device.core.op import Op
@@ -177,8 +177,7 @@ class DistributedArray(Distributed):
         whole = self._fetched_whole(only_first=LOCAL_VIEW.get() is None)
         if differentiable:
             escape(whole, how)
-        run_deferred_checks()
-        value = to_host(whole._parts[0])
+        value = read(whole._parts[0])
         for layer in LAYERS.get():
             layer.read(whole, how, value)
         return value

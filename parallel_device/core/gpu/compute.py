@@ -1,7 +1,6 @@
 """Runs one op on a GPU component: by CuPy, corrected where it differs; else through the host."""
 
 import importlib
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 
@@ -10,13 +9,13 @@ import numpy as np
 from collectives.backend import Device, assign, may_overlap, on_gpu, to_host, warn
 from parallel_device.core.arguments import rebuild, substitute
 from parallel_device.core.gpu import differences, indexing, remedies
-from parallel_device.core.gpu.arrays import READ_ONLY, GpuScalar, owner, set_writeable
+from parallel_device.core.gpu.arrays import READ_ONLY, GpuScalar, module_of, owner, set_writeable
 from parallel_device.core.gpu.checks import read, run_deferred_checks
+from parallel_device.core.gpu.remedies import Function
 from parallel_device.core.numpy_ops import GETITEM
 from parallel_device.core.op import Op
 from parallel_device.core.types import WEAK, Args, Kwargs, Part, PyTree, Row
 
-Function = Callable[..., PyTree]
 # CuPy lacks this argument or dtype; or the call is wrong, and NumPy will say so in its own words.
 DECLINED = (TypeError, NotImplementedError, AttributeError, ValueError, ArithmeticError)
 
@@ -62,7 +61,7 @@ def _corrected_ufunc(
     if kwargs.keys() - {"out"} or 0 < len(outs) < op.ufunc.nout:
         raise NotImplementedError("it takes no such options")
     for out, value in zip(outs, result if type(result) is tuple else (result,)):
-        importlib.import_module("cupy").copyto(out, value)
+        module_of(value).copyto(out, value)
     return result if not outs else outs[0] if len(outs) == 1 else tuple(outs)
 
 

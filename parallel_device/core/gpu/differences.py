@@ -4,7 +4,7 @@ If a remedy raises TypeError or NotImplementedError, NumPy makes the call on the
 """
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,8 @@ import numpy as np
 
 from parallel_device.core.gpu import indexing, remedies
 from parallel_device.core.gpu.arrays import module_of, set_writeable
+from parallel_device.core.gpu.remedies import Function
 from parallel_device.core.numpy_ops import GETITEM, SET_FLAT, SETITEM, keys_of
-from parallel_device.core.types import PyTree
-
-Function = Callable[..., PyTree]
 
 
 def _named(names: str) -> list[Hashable]:
