@@ -24,19 +24,18 @@ from collectives import settings
 from collectives.arrays import dtypes
 from collectives.arrays.devices import Array, Device, Gpu, GpuArray
 from collectives.core.gpu_offers import REQUEST_TAG, Offer, Request, Wish, as_message, goes_first
-from collectives.errors import CollectiveError, PeerError
+from collectives.errors import CollectiveError
 from collectives.progress.channels import PENDING_LIMIT
-from collectives.progress.control import Cause
 from collectives.progress.group import ProcessGroup
 from collectives.progress.messages import Envelope, Message, MessageKind
 from collectives.progress.threads import Worker
 from collectives.progress.waits import Wait, WaitKind
-from collectives.transports.nccl import NcclBackend
+from collectives.transports.nccl import NcclBackend, fail_group
 from collectives.transports.nccl_library import is_allowed, name_of
 from collectives.transports.nccl_links import End, Links, Transfer
 
 GRACE = 0.02  # seconds for which a request waits for its sender to come into one of our calls
-Counts = Mapping[str, int]  # of the collectives that a process has entered, by context
+Counts = Mapping[int, int]  # of the collectives that a process has entered, by context
 NO_COUNTS: Counts = {}
 
 
@@ -56,6 +55,9 @@ class Offered:
         with self.gpu.scope():
             return bool(self.made.done)
 
+    def end_for(self, request: Request) -> End:
+        return End(self.envelope.source, self.gpu.index, self.envelope.dest, request.gpu)
+
 
 class GpuMessages:
     """Both ends of the protocol, for the local ranks of one group."""
@@ -65,7 +67,11 @@ class GpuMessages:
     ) -> None:
         """`world_ranks` has each rank's process. See `Links` for `shared`."""
         self._group, self._engine, self._world_ranks = group, group.engine, world_ranks
-        self._turn, self._links = group.process.turn, Links(group, shared)
+        self._process, self._turn, self._links = (
+            group.process,
+            group.process.turn,
+            Links(group, shared),
+        )
         self._numbers = itertools.count()
         self._offered: dict[int, Offered] = {}
         self._leaving: list[Transfer] = []
@@ -83,20 +89,15 @@ class GpuMessages:
         self._turn.servers.discard(self.serve)
         self._links.close(failed)
 
-    def _fail(self, doing: str, cause: Exception) -> PeerError:
-        error = PeerError(f"{doing}, but NCCL has failed: {cause}.")
-        self._group.fail(error, Cause(f"NCCL has failed: {cause}"))
-        return error
-
     def _take_turn(self, holder: object, waiting: int = -1, entered: Counts = NO_COUNTS) -> bool:
         """Takes the turn, unless a collective may have been agreed and not yet queued. One of this
         thread's can't have been, if the process that is `waiting` is still to enter it."""
         if self._turn.holder is not None:
             return False
         self._turn.holder = holder  # first, since `ProcessGroup.acquire` locks and then looks here
-        for context, group in list(self._group.process.groups.items()):
+        for context, group in list(self._process.groups.items()):
             lock, is_member = group.lock, waiting in group.world_ranks
-            is_early = is_member and entered.get(str(context), lock.calls) < lock.calls
+            is_early = is_member and entered.get(context, lock.calls) < lock.calls
             if lock.locked and lock.open and not (is_early and lock.owner == threading.get_ident()):
                 self._turn.give_back(holder)
                 return False
@@ -109,8 +110,7 @@ class GpuMessages:
             self._engine.poll()
 
     def _has_left(self, peer: int) -> bool:
-        departures = self._engine.departures
-        return (peer, None) in departures or (peer, self._group.context) in departures
+        return self._engine.departure_of(peer, self._group.context) is not None
 
     def _may_use_nccl(self, gpu: Gpu) -> bool:
         return is_allowed() and (self._turn.owns(gpu.index) or settings.transport() == "nccl")
@@ -180,7 +180,7 @@ class GpuMessages:
         try:
             self._leaving = [each for each in self._leaving if not each.is_done()]
         except RuntimeError as error:
-            self._fail("An array was being sent", error)
+            fail_group(self._group, "An array was being sent", error)
         if not (self._offered or self._leaving):
             engine.services.discard(self.advance)
             self._turn.servers.discard(self.serve)
@@ -196,10 +196,8 @@ class GpuMessages:
         return is_made and (request.wish == Wish.HOST or now - offered.since > GRACE)
 
     def _sending(self, offered: Offered, request: Request) -> Transfer:
-        source, dest, _, _ = offered.envelope
         (stream := self._side_stream(offered.gpu, Wish.NCCL)).wait_event(offered.made)
-        end = End(source, offered.gpu.index, dest, request.gpu)
-        return Transfer(end, request.link, offered.array, stream, sends=True)
+        return Transfer(offered.end_for(request), request.link, offered.array, stream, sends=True)
 
     def serve(self) -> None:
         """Takes the sender's next steps over NCCL. Only a thread inside one of our calls may."""
@@ -219,7 +217,7 @@ class GpuMessages:
             return False
         if self._has_left(peer) or not self._take_turn(offered, peer, request.entered):
             return False
-        if not self._links.can_use(self._sending(offered, request).end, request.link):
+        if not self._links.can_use(offered.end_for(request), request.link):
             offered.request = request._replace(wish=Wish.HOST)
             return False
         self._turn.waiter, offered.since = threading.get_ident(), time.monotonic()
@@ -236,7 +234,7 @@ class GpuMessages:
             if not isinstance(error, RuntimeError):
                 self._group.fail(error)
                 raise
-            self._fail("An array was being sent", error)
+            fail_group(self._group, "An array was being sent", error)
         else:
             self._leaving.append(transfers[0])
             self._forget(number)
@@ -274,7 +272,7 @@ class GpuMessages:
                 transfer.abandon()
                 if isinstance(error, CollectiveError):
                     raise
-                raise self._fail(wait.describe(), error) from None
+                raise fail_group(self._group, wait.describe(), error) from None
             finally:
                 self._turn.give_back(transfer)
         return self._ask(message, Request(offer.number, Wish.HOST), wait).array
@@ -294,10 +292,6 @@ class GpuMessages:
                     )
             self._wait(lambda: self._turn.holder is None, wait.ranks, wait.what)
 
-    def _entered(self) -> dict[str, int]:
-        groups = list(self._group.process.groups.items())
-        return {str(context): group.lock.calls for context, group in groups}
-
     def _negotiate(self, message: Message, transfer: Transfer, wait: Wait) -> Array | None:
         """Returns the transfer's array once that is queued, or the sender's if it came through the
         host. Returns None if that is still to be asked for."""
@@ -306,7 +300,9 @@ class GpuMessages:
         if not goes_first(peer, own) and not self._await_turn(transfer, wait):
             return None
         gpu = name_of(transfer.end.gpu_index)
-        request = Request(number, Wish.NCCL, transfer.link, gpu, self._entered())
+        request = Request(
+            number, Wish.NCCL, transfer.link, gpu, self._process.collectives_entered()
+        )
         if peer == own:
             return self._within_process(request, transfer)
         if (answer := self._ask(message, request, wait)).kind == MessageKind.ARRAY:
@@ -317,7 +313,9 @@ class GpuMessages:
             is_on = answer.envelope not in engine.unreceived and not self._has_left(peer)
             if goes_first(peer, own):
                 # Another thread may have made a collective since the sender judged by the counts.
-                is_on = is_on and has_turn and self._entered() == request.entered
+                is_on = (
+                    is_on and has_turn and self._process.collectives_entered() == request.entered
+                )
                 if is_on := is_on and not engine.channels[peer].has_backlog(peer):
                     self._post_now(peer, self._addressed(message, request._replace(wish=Wish.GO)))
         if not is_on:
@@ -330,11 +328,9 @@ class GpuMessages:
         with self._engine.lock:
             if (offered := self._offered.get(request.number)) is None:
                 return None
-            if not self._links.can_use(
-                (sending := self._sending(offered, request)).end, request.link
-            ):
+            if not self._links.can_use(offered.end_for(request), request.link):
                 return None
-            self._launch(request.number, sending, transfer)
+            self._launch(request.number, self._sending(offered, request), transfer)
         self._group.require_usable()
         return transfer.array
 

@@ -50,11 +50,12 @@ class Request(NamedTuple):
     wish: Wish
     link: str = ""  # see `nccl_links.Transfer`
     gpu: str = ""  # the receiver's
-    entered: dict[str, int] = {}  # its counts of collectives, by context
+    entered: dict[int, int] = {}  # its counts of collectives, by context
 
     @classmethod
     def read(cls, message: Message) -> "Request":
-        return cls(*json.loads(message.array.tobytes()))
+        *fields, entered = json.loads(message.array.tobytes())
+        return cls(*fields)._replace(entered={int(key): count for key, count in entered.items()})
 
 
 def as_message(envelope: Envelope, content: Offer | Request | None) -> Message:

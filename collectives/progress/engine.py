@@ -225,6 +225,10 @@ class ProgressEngine:
                     "never received, and dropped. Give every send a recv."
                 )
 
+    def departure_of(self, peer: int, context: int) -> control.Departure | None:
+        """Returns how a process has left this context, or the whole job, if it has."""
+        return self.departures.get((peer, context)) or self.departures.get((peer, None))
+
     def close_context(self, context: int, quietly: bool) -> None:
         self.contexts.discard(context)
         self.notices.pop(context, None)

@@ -34,10 +34,14 @@ class Process:
         self.watchdog = Watchdog(self.engine, self._entered)
         self._at_timeout: dict[int, int] | None = None  # the counts of calls at the last one
 
+    def collectives_entered(self) -> dict[int, int]:
+        """Returns how many collectives this process has entered, by context."""
+        return {context: group.lock.calls for context, group in list(self.groups.items())}
+
     def _entered(self) -> dict[int, int]:
         groups = list(self.groups.items())
         meetings = {~context: g.history.posted for context, g in groups if g.history.posted}
-        return {context: group.lock.calls for context, group in groups} | meetings
+        return self.collectives_entered() | meetings
 
     def note_timeout(self) -> None:
         self._at_timeout = self._entered()

@@ -71,12 +71,9 @@ class Watchdog:
             )
         return None
 
-    def _departure(self, peer: int, wait: Wait) -> Departure | None:
-        departures = self._engine.departures
-        return departures.get((peer, wait.context)) or departures.get((peer, None))
-
     def _check_departures(self, wait: Wait) -> Verdict | None:
-        gone = {peer: left for peer in wait.peers if (left := self._departure(peer, wait))}
+        found = {peer: self._engine.departure_of(peer, wait.context) for peer in wait.peers}
+        gone = {peer: left for peer, left in found.items() if left}
         if wait.kind is WaitKind.COLLECTIVE:  # one that finished this call first is no obstacle
             counts = {peer: left.completed.get(wait.context, 0) for peer, left in gone.items()}
             gone = {peer: left for peer, left in gone.items() if counts[peer] < wait.call_number}
@@ -104,7 +101,8 @@ class Watchdog:
                 engine.departures.setdefault((peer, None), Departure(None, "has died", {}))
 
     def _has_entered(self, peer: int, wait: Wait) -> bool:
-        status, departure = self._engine.statuses.get(peer), self._departure(peer, wait)
+        status = self._engine.statuses.get(peer)
+        departure = self._engine.departure_of(peer, wait.context)
         if departure and departure.cause.timed_out_in == wait.call_number:
             return True
         return status is not None and status.entered.get(wait.context, 0) >= wait.call_number

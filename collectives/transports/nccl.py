@@ -38,6 +38,13 @@ class NcclUnavailable(Exception):
     """These ranks can't use NCCL. The text says why."""
 
 
+def fail_group(group: ProcessGroup, doing: str, cause: Exception) -> PeerError:
+    """Ends the group after an error of NCCL's, and returns the error for the user."""
+    error = PeerError(f"{doing}, but NCCL has failed: {cause}.")
+    group.fail(error, Cause(f"NCCL has failed: {cause}"))
+    return error
+
+
 def connect(group: ProcessGroup, transport: Transport, gpus: Sequence[int]) -> "NcclBackend":
     """The backend for these local GPUs. Collective: all raise NcclUnavailable, or none does."""
     nccl, choice, own = binding(), settings.transport(), list(map(name_of, gpus))
@@ -293,9 +300,7 @@ class NcclBackend:
                 for comm in self._comms:
                     comm.check_async_error()
             except self._nccl.NcclError as error:
-                failure = PeerError(f"{wait.describe()}, but NCCL has failed: {error}.")
-                group.fail(failure, Cause(f"NCCL has failed: {error}"))
-                raise failure from None
+                raise fail_group(group, wait.describe(), error) from None
             return bool(event.done)
 
         wait = group.collective_wait(over)

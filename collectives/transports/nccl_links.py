@@ -19,6 +19,8 @@ from collectives.transports.nccl_library import (
 )
 
 MOST_FAR_LINKS = 2  # of one rank, with others than its neighbours
+# A transfer's `link` is one of these two, or else NCCL's id for a link that is still to be made.
+GROUPS_COMMUNICATOR, EXISTING_LINK = "group", "existing"
 
 _ABANDONED: list[GpuArray] = []  # never freed: the kernel of a failed transfer may still be running
 
@@ -33,8 +35,7 @@ class End(NamedTuple):
 
 
 class Transfer:
-    """One end of a transfer. `link` is NCCL's id for a link, or empty for the group's
-    communicator."""
+    """One end of a transfer. `link` says over which communicator it goes."""
 
     def __init__(self, end: End, link: str, array: GpuArray, stream: Any, sends: bool) -> None:
         self.end, self.link, self.array, self.stream, self.sends = end, link, array, stream, sends
@@ -73,11 +74,11 @@ class Links:
     def propose(self, end: End) -> str:
         """Returns the `link` that a receiver asks for. Call it with its GPU current."""
         if end not in self._links and self._of_group(end):
-            return ""
-        return "made" if end in self._links else binding().get_unique_id().hex()
+            return GROUPS_COMMUNICATOR
+        return EXISTING_LINK if end in self._links else binding().get_unique_id().hex()
 
     def can_use(self, end: End, link: str) -> bool:
-        if not link:
+        if link == GROUPS_COMMUNICATOR:
             return self._of_group(end) is not None
         is_far = self._is_far(end)
         alike = sum(own.rank == end.rank and self._is_far(own) == is_far for own in self._links)
@@ -92,14 +93,14 @@ class Links:
         with self._turn.issuing:
             with together():
                 for end, link in ((x.end, x.link) for x in transfers):
-                    if link and end not in self._links:
+                    if link != GROUPS_COMMUNICATOR and end not in self._links:
                         with Gpu(end.gpu_index).scope():
                             unique, role = bytes.fromhex(link), int(end.rank > end.peer)
                             self._links[end] = binding().NcclCommunicator(2, unique, role)
             with together():
                 for transfer in transfers:
                     with Gpu((end := transfer.end).gpu_index).scope():
-                        if transfer.link:
+                        if transfer.link != GROUPS_COMMUNICATOR:
                             transfer.launch(self._links[end], int(end.peer > end.rank))
                         else:
                             transfer.launch(self._of_group(end), end.peer)

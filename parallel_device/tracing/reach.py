@@ -48,17 +48,11 @@ MOST_ARRAY_BYTES = 64 << 20  # of host arrays, which are compared at every call
 # Their code has no state of the user's, but for what it closes over.
 _STATELESS = {*sys.stdlib_module_names, "numpy", "ml_dtypes", "optree", "cupy", "scipy"}
 _STATELESS |= {"collectives", "parallel_device"}
-_SETTINGS = (bool, int, float, complex, str, list)  # of their attributes, which a user may change
 # They are watched only for their identity. Writing to the first two is an effect, like printing.
 _OPAQUE: tuple[type, ...] = (
-    io.IOBase,
-    logging.Logger,
-    BaseParallelDevice,
-    Communicator,
-    Generator,
-    np.ufunc,
+    *(io.IOBase, logging.Logger, np.ufunc),
+    *(BaseParallelDevice, Communicator, Generator, Mesh, DistributedSparseArray),
 )
-_OPAQUE += (Mesh, DistributedSparseArray)
 # Code that names one of these may read attributes that it doesn't name.
 _REFLECTION = frozenset(
     "getattr hasattr setattr vars dir __dict__ __getattribute__ asdict astuple attrgetter "
@@ -327,10 +321,12 @@ class Reach:
             return
         for name in [each for each in namespace if each in self.attributes]:
             path, value = f"{module.__name__}.{name}", namespace[name]
-            if type(value) in _SETTINGS and not name.startswith("_"):
-                self._add(path, Access.ENTRY, namespace, name, value, self.attributes[name])
-            elif isinstance(value, types.ModuleType):
+            if isinstance(value, types.ModuleType):
                 self._visit(value, path)
+            elif callable(value) and _is_stateless(getattr(value, "__module__", module.__name__)):
+                self.slots.append(Slot(path, Access.ENTRY, namespace, name, value))
+            elif not name.startswith("__"):  # data, or what a user has put there
+                self._add(path, Access.ENTRY, namespace, name, value, self.attributes[name])
         if module.__name__ in ("numpy", "numpy.random"):  # for their unseeded generators
             for name in ("random", "default_rng", "RandomState", "SeedSequence"):
                 if name in self.attributes and namespace.get(name) is not np.random.random:

@@ -45,11 +45,17 @@ static PyObject *subscript(PyObject *real, PyObject *index) {
     return result;
 }
 
+/* `real[index] = value`. NumPy would cast a handle first, as it does a list, and only then check
+ * the index. An array of objects gets the handle itself, since it may keep it. */
 static int assign_subscript(PyObject *real, PyObject *index, PyObject *value) {
-    if (!is_handle(index) || !value) return numpys.mp_ass_subscript(real, index, value);
+    if (!value || (!is_handle(index) && !is_handle(value)))
+        return numpys.mp_ass_subscript(real, index, value);
     if (!(index = settled(index))) return -1;
-    int failed = numpys.mp_ass_subscript(real, index, value);
+    bool may_keep = PyDataType_REFCHK(PyArray_DESCR((PyArrayObject *)real));
+    value = may_keep ? Py_NewRef(value) : settled(value);
+    int failed = value ? numpys.mp_ass_subscript(real, index, value) : -1;
     Py_DECREF(index);
+    Py_XDECREF(value);
     return failed;
 }
 

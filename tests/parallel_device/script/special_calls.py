@@ -26,7 +26,8 @@ CALLS = {
         x[m]=y[m]; x[~m]=3 | u=x[m]; x[m]=u*2; m[:]=0; show(u) | m[m]=False | m[m]=run[m]
         P[P[:,0]>0]*=2 | P[P[:,0]>0]=1 | j[m]=x[m]*9 | j[m]=np.nan | x[m]=z[m] | x[m]=y | x[m[1:]]
         x[m]=y[:m.sum()] | x[m]=x[:m.sum()] | x=x[m] | u=x[m]; x+=1; show(u+x[m]) | x[m]=x[m]/0
-        y=x*2; y[m]=y[m]+1; x=y[m]*1
+        y=x*2; y[m]=y[m]+1; x=y[m]*1 | j[:4].copy()[m[:4]]=A*np.nan
+        u=np.empty(2,object); u[0]=v=x*2; print(u[0] is v)
     """,
     "index arrays": """
         x[i] | t[j] | t[j]*x | t[j-9] | t[j+1] | t[j-10] | x=x[i] | x[:]=x[i]

@@ -1,5 +1,6 @@
 """par.function gives the eager result."""
 
+import math
 import sys
 import warnings
 
@@ -123,6 +124,26 @@ def test_a_librarys_attribute_is_guarded(monkeypatch):
         monkeypatch.setattr(scipy.constants, "g", g)
         monkeypatch.setattr(sys, "argv", argv)
         assert_same(traced(values(0, 3)), values(0, 3) * g + len(argv))
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (lambda n: (n, 1), lambda: math.setting[0]),
+        (lambda n: {"n": n}, lambda: math.setting["n"]),
+        (lambda n: numpy.full(3, n), lambda: math.setting),
+        (numpy.float32, lambda: math.setting),
+        (lambda n: lambda: n, lambda: math.setting()),
+        (lambda n: (math.floor, math.ceil)[n % 2], lambda: math.setting(1.5)),
+    ],
+)
+def test_any_kind_of_a_librarys_attribute_is_guarded(monkeypatch, make, read):
+    traced = counted(lambda x: x * read())
+    for n in (2, 2, 3):
+        monkeypatch.setattr(math, "setting", make(n), raising=False)
+        for _ in range(2):
+            assert_same(traced(values(0, 3)), values(0, 3) * read())
+    assert len(traced.traces) <= 3
 
 
 def test_a_replay_can_be_differentiated(device):
