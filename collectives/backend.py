@@ -37,7 +37,7 @@ from collectives.multi_rank import MultiRankCommunicator
 from collectives.progress.history import History
 from collectives.runtime import launchers
 from collectives.runtime.shutdown import end_as_controller, note_exit
-from collectives.runtime.world import local_rank, lone_communicator, reserve_world
+from collectives.runtime.world import has_peers, local_rank, lone_communicator, reserve_world
 from collectives.source import (
     LIBRARIES,
     ON_BEHALF_OF,

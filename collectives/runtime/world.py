@@ -81,6 +81,12 @@ def reserve_world(refusal: str) -> None:
     _refusal = refusal
 
 
+def has_peers() -> bool:
+    """Whether other processes may be running this same program."""
+    launcher = launchers.detect()
+    return bool(launcher and launcher.may_have_peers and not _refusal)
+
+
 def local_rank(comm: Communicator) -> int | None:
     """This process's number on its host: the launcher's if it says, else MPI's; None if it is in
     no job. `comm` is any of its communicators."""

@@ -3,6 +3,8 @@ interprets them, with the same bits."""
 
 import _thread
 import contextlib
+import os
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +12,8 @@ from functools import partial
 from parallel_device.fusion.graph import Kind
 from parallel_device.fusion.library import Building, CompileError
 from parallel_device.fusion.loops import FusedLoop, link
+
+EXIT_SECONDS = 0.5  # for which a fork waits for the thread to be gone
 
 
 class Compiler:
@@ -20,6 +24,7 @@ class Compiler:
         self._waiting: deque[FusedLoop] = deque()
         self._running = _thread.allocate_lock()
         self._is_broken = self._has_forked = False
+        self._task_id = 0  # the kernel's, of the latest thread
 
     def request(self, loop: FusedLoop) -> None:
         if self._is_broken:
@@ -30,9 +35,13 @@ class Compiler:
         if self._has_forked:  # the script's `os.wait` would take the compiler for its own child
             return self._work()
         try:
-            _thread.start_new_thread(self._work, ())
+            _thread.start_new_thread(self._work_on_thread, ())
         except RuntimeError:  # no thread can be started
             self._running.release()
+
+    def _work_on_thread(self) -> None:
+        self._task_id = _thread.get_native_id()
+        self._work()
 
     def _work(self) -> None:
         try:
@@ -51,8 +60,13 @@ class Compiler:
             pass
 
     def before_fork(self) -> None:
+        """End the thread, since Python warns of a fork while the kernel still counts it."""
         self._has_forked = True
         self.finish()
+        task, self._task_id = f"/proc/self/task/{self._task_id}", 0
+        deadline = time.monotonic() + EXIT_SECONDS
+        while os.path.exists(task) and time.monotonic() < deadline:
+            os.sched_yield()
 
 
 COMPILER = Compiler()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectives.backend import launchers, name_ranks, to_host, warn
+from collectives.backend import has_peers, name_ranks, to_host, warn
 from parallel_device.core import pytree, pytree_json
 from parallel_device.core.base_device import BaseParallelDevice
 from parallel_device.core.context import CURRENT, LAYERS, LOCAL_VIEW
@@ -125,7 +125,7 @@ def _device_of(tree: object) -> BaseParallelDevice:
     owners = [x._device for x in found if type(x) is Generator or type(x) is DistributedSparseArray]
     tensors = [value for value in map(local_of, found) if type(value) is ParallelTensor]
     device = device_of(tensors, None if tensors else next(iter(owners), CURRENT.get()))
-    if device is None and (job := launchers.detect()) and job.may_have_peers:
+    if device is None and has_peers():
         raise RuntimeError(
             "par.save needs a device, so that the processes write one checkpoint together. Call it "
             "inside `with device:`, or save a tensor."

@@ -9,6 +9,8 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 /* An idle member looks for work for this long before it sleeps: waking takes 50 microseconds. */
 static const double SPIN_SECONDS = 3e-4;
@@ -21,6 +23,7 @@ static struct {
 static pthread_mutex_t in_use = PTHREAD_MUTEX_INITIALIZER, bed = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t alarm_bell = PTHREAD_COND_INITIALIZER;
 static pthread_t threads[MOST_THREADS];
+static long task_ids[MOST_THREADS];
 static int started = 1; /* the caller is member 0 */
 static atomic_uint round_number;
 static atomic_int joined, sleeping;
@@ -77,6 +80,7 @@ static unsigned await_round(unsigned seen) {
 
 static void *serve(void *argument) {
     int member = (int)(intptr_t)argument;
+    task_ids[member] = syscall(SYS_gettid);
     for (unsigned seen = round_number; !is_ending; seen = await_round(seen)) {
         joined++;
         if (is_open && member < job.members) take_parts(member);
@@ -121,7 +125,11 @@ static void before_fork(void) {
     if (pthread_mutex_trylock(&in_use)) return;
     is_ending = true;
     begin_round();
-    while (started > 1) pthread_join(threads[--started], NULL);
+    while (started > 1) {
+        pthread_join(threads[--started], NULL);
+        /* The kernel counts a thread for a moment longer. */
+        while (!syscall(SYS_tgkill, getpid(), task_ids[started], 0)) sched_yield();
+    }
     is_ending = false;
     pthread_mutex_unlock(&in_use);
 }

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+import parallel_device as par
 from tests.parallel_device.script.support import ON_DEVICE, OPENING, assert_runs_alike
 from tests.support import TWO_HOSTS, cli, line_with, mpirun, run, write_script
 
@@ -141,9 +142,13 @@ def test_a_script_has_no_peers(tmp_path):
             except RuntimeError as error:
                 print("drop the flag" in str(error))
         print(par.function(lambda x: x * 2)(x)[-1], par.grad(lambda x: (x * x).sum())(x)[-1])
+        par.save("checkpoint", {"x": x * 2})
     """
-    job = cli("run", "-n", 2, "--distribute", write_script(tmp_path, code), environment=ON_DEVICE)
+    script = write_script(tmp_path, code)
+    job = cli("run", "-n", 2, "--distribute", script, environment=ON_DEVICE, cwd=tmp_path)
     assert job.out.split() == ["True"] * 5 + ["139998.0"] * 2, job
+    with par.ParallelDevice(1) as device:
+        assert device.load(tmp_path / "checkpoint")["x"].tolist() == [*range(0, 140_000, 2)]
 
 
 def test_check_compares_with_plain_numpy(tmp_path):
