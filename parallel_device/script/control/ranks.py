@@ -26,6 +26,7 @@ MOST_GAIN = 0.5  # of an op's cost, by running it on many more cores, or on a GP
 # Ranks that have no more cores than the script's process can only spare its memory. That matters
 # from this many elements, which take about as much as a rank's Python and MPI do.
 FOR_MEMORY_FROM = 10_000_000
+ERROR_ORDER = {"divide by zero": 0, "overflow": 1, "underflow": 2, "invalid value": 3}
 
 Errstate = Mapping[str, object]
 
@@ -112,6 +113,17 @@ def _portable(error: Exception | None) -> Exception | None:
         return RuntimeError(f"{type(error).__name__}: {error}")
 
 
+def _in_numpys_order(complaints: list[Complaint]) -> list[Complaint]:
+    """Sorts the warnings of several ranks as one process would have given those of each ufunc."""
+    ufuncs: dict[str, int] = {}
+
+    def place(complaint: Complaint) -> tuple[int, int]:
+        error, _, ufunc = complaint.text.partition(" encountered in ")
+        return ufuncs.setdefault(ufunc, len(ufuncs)), ERROR_ORDER.get(error, 0)
+
+    return sorted(complaints, key=place)
+
+
 class Rank:
     """One process of the job. Making one is collective."""
 
@@ -152,8 +164,9 @@ class Rank:
             reports = [pickle.loads(bytes.fromhex(word.decode())) for word in words]
         errors = [error for error, _ in reports if error]
         errors.sort(key=lambda error: isinstance(error, collectives.MismatchError))
-        complaints = dict.fromkeys(each for _, found in reports for each in found)
-        return Outcome(own.result, next(iter(errors), None), [*complaints])
+        complaints = [*dict.fromkeys(each for _, found in reports for each in found)]
+        complaints = _in_numpys_order(complaints) if len(reports) > 1 else complaints
+        return Outcome(own.result, next(iter(errors), None), complaints)
 
     def follow(self, message: Message) -> Outcome:
         """Follows an instruction. All get the first error and everyone's warnings. Collective."""

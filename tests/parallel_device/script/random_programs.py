@@ -1,10 +1,11 @@
 """A script that writes random array programs, runs them, and prints all that they show.
 
-python random_programs.py FIRST_SEED COUNT small|large [--compile] [--near] [--show]
+python random_programs.py FIRST_SEED COUNT small|large [--compile] [--near] [--rounded] [--show]
 
 Its output must be the same under `python` and under `--distribute`. A line of a program that is
 wrong prints its error, so the programs needn't be valid. With `--near`, sums and their like may
-differ in their last bits, as they do on several devices.
+differ in their last bits and in their warnings, as they do on several devices. With `--rounded`,
+so may every value.
 """
 
 import hashlib
@@ -14,7 +15,7 @@ import warnings
 
 import numpy as np
 
-NEAR = "--near" in sys.argv
+NEAR, ROUNDED = "--near" in sys.argv, "--rounded" in sys.argv
 SHAPES = {
     "small": [
         (7, 9),
@@ -153,6 +154,8 @@ def show(*values):
         strides = [step for step, length in zip(value.strides, x.shape) if length > 1]
         parts = np.array([x.real, x.imag]) if x.dtype.kind == "c" else x
         bits = np.where(parts == parts, parts, np.nan) if parts.dtype.kind == "f" else parts
+        if ROUNDED and bits.dtype.kind == "f":
+            bits = np.strings.mod("%.3e", bits).astype("S12")
         digest = hashlib.md5(bits.tobytes()).hexdigest()
         kind = type(value).__name__
         print(
@@ -218,6 +221,11 @@ def run(seed, size, shows):
     show(*(space[name] for name in writer.names), *space["lent"])
 
 
+def show_warning(text, kind, file, line, *_):
+    if not (NEAR and str(text).endswith(" in reduce")):
+        print(kind.__name__, text, file, line)
+
+
 def compile_at_once():
     """Nothing here runs for long enough to be compiled."""
     compiling = sys.modules["parallel_device.script.compiling"]
@@ -232,6 +240,6 @@ if __name__ == "__main__":
             compile_at_once()
         assert type(np.ones(20_000) + 1) is not np.ndarray
     warnings.simplefilter("always")
-    warnings.showwarning = lambda text, kind, file, line, *_: print(kind.__name__, text, file, line)
+    warnings.showwarning = show_warning
     for seed in range(first, first + count):
         run(seed, size, "--show" in sys.argv)

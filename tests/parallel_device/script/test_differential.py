@@ -59,15 +59,25 @@ def under_mpiexec(*arguments, **options):
 )
 def test_random_programs(start, arguments, environment):
     """To see a program's text, run it by its seed with `--show`."""
-    plain = run([sys.executable, PROGRAMS, *arguments.split()], seconds=700)
-    if plain.status == -signal.SIGSEGV and numpy.__version__.startswith("2.0."):
-        pytest.skip("NumPy 2.0 itself crashes when it compares a strided unsigned array with -1")
-    ours = start(PROGRAMS, *arguments.split(), environment=environment, seconds=700)
-    assert (plain.status, ours.status, ours.errors) == (0, 0, "")
-    for found, expected in zip(
-        ours.out.split("program "), plain.out.split("program "), strict=True
-    ):
+
+    def outputs(*words):
+        plain = run([sys.executable, PROGRAMS, *words], seconds=700)
+        if plain.status == -signal.SIGSEGV and numpy.__version__.startswith("2.0."):
+            pytest.skip(
+                "NumPy 2.0 itself crashes when it compares a strided unsigned array with -1"
+            )
+        ours = start(PROGRAMS, *words, environment=environment, seconds=700)
+        assert (plain.status, ours.status, ours.errors) == (0, 0, "")
+        return zip(ours.out.split("program "), plain.out.split("program "), strict=True)
+
+    first, count, *options = arguments.split()
+    different = [(found, own) for found, own in outputs(first, count, *options) if found != own]
+    # NumPy's last bit can depend on strides, and a piece has its own. That must stay rare.
+    for found, expected in different[int(count) // 500 if "--near" in options else 0 :]:
         assert found == expected
+    for _, text in different:
+        for found, expected in outputs(text.split()[0], "1", *options, "--rounded"):
+            assert found == expected
 
 
 @pytest.mark.parametrize(
