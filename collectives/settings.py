@@ -36,6 +36,11 @@ def components() -> int | list[str] | None:
     raise _invalid("COMPONENTS", wanted)
 
 
+def threads_alone() -> int:
+    """The threads of fused loops in a process that has its cores to itself."""
+    return threads() or len(cores())
+
+
 def distribute_from() -> int:
     text = _read("DISTRIBUTE_FROM") or str(DISTRIBUTE_FROM)
     if not text.isdecimal() or int(text) < 1:

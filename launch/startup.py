@@ -77,7 +77,7 @@ def hook_numpy(start: str, reports: bool, folder: str = "") -> None:
     if start == Start.ALONE:
         settings = import_alone("collectives.settings")
         hooks = import_alone("parallel_device.script.hooks")
-        hooks.install(settings.threads(), reports)
+        hooks.install(settings.threads_alone(), reports)
         return hooks.start(settings.distribute_from())
     from launch import folder as job_folder
     from launch import witness

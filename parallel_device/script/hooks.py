@@ -1,4 +1,7 @@
-"""Puts the hooks into NumPy, and onto the calls that must find the window empty."""
+"""Puts the hooks into NumPy, and onto the calls that must find the window empty.
+
+Every script waits for this module's imports, so none of them imports `collectives`.
+"""
 
 import _imp
 import atexit
@@ -18,7 +21,6 @@ from types import FunctionType, MethodDescriptorType, MethodType, ModuleType
 
 import numpy as np
 
-from collectives.backend import settings
 from parallel_device.fusion import _driver
 from parallel_device.fusion.loops import errstate_variable, watched_errors
 from parallel_device.script import (
@@ -249,7 +251,7 @@ def _numpy_elides() -> bool:
 
 
 def install(
-    threads: int | None,
+    threads: int,
     reports: bool = False,
     file_rules: Mapping[Callable[..., object], Callable[..., object]] = {},
     device: object = None,
@@ -261,7 +263,7 @@ def install(
     report = Report() if reports else None
     _window.configure(
         driver=_driver.api,
-        threads=threads or len(settings.cores()),
+        threads=threads,
         classify=modules.classify,
         errors_to_watch=errors_to_watch,
         errstate=ERRSTATE,

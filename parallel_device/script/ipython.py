@@ -23,7 +23,7 @@ def _before_cell() -> None:
     """A kernel may run each cell in a new context, which has NumPy's own allocator again."""
     from parallel_device.script import hooks
 
-    hooks.install(settings.threads())
+    hooks.install(settings.threads_alone())
     hooks.start(settings.distribute_from())
 
 

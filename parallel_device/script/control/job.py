@@ -136,7 +136,7 @@ def control(reports: bool, say_goodbye: Callable[[], None]) -> None:
         bytes=math.inf if rank.device.gpus else sum(share.bytes for share in rank.shares),
         operators=OPERATORS,
     )
-    report = hooks.install(settings.threads(), reports, file_rules.RULES, rank.device)
+    report = hooks.install(settings.threads_alone(), reports, file_rules.RULES, rank.device)
     _thread.start_new_thread(Desk(Controller(rank, report)).serve, ())
     hooks.start(settings.distribute_from())
     os.register_at_fork(before=ending.before_fork)

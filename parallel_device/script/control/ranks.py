@@ -132,7 +132,7 @@ class Rank:
         dispatch.enable(self.device)
         self.device.drift = None  # all ranks follow the one controller
         cores, alone = blas.host_share(), len(settings.cores())
-        usable, memory = min(alone, settings.threads() or alone), procfs.free_memory()
+        usable, memory = min(alone, settings.threads_alone()), procfs.free_memory()
         own = Share(cores, usable, memory * cores / alone, settings.distribute_from())
         self.shares = [Share(*row) for row in comm.all_gather(np.array([own])).tolist()]
         first, all_cores = self.shares[0], sum(share.cores for share in self.shares)

@@ -287,6 +287,7 @@ print(__file__, __name__, sys.argv, sys.path, len(traceback.extract_stack()), so
 print(launch.NAME, tempfile.NAME, [pool["num_threads"] for pool in threadpoolctl.threadpool_info()])
 print(sorted(subprocess.check_output(["env"], text=True).splitlines()), threading.enumerate()[1:])
 print(hasattr(sys, "was_customised"), [name for name in sys.modules if "mpi4py" in name])
+print("collectives.communicator" in sys.modules)  # which would double the time to start
 """
 
 
