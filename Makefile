@@ -91,6 +91,7 @@ bench: .venv/ready .venv-openmpi/ready .venv-intel/ready .venv-peers/ready
 	$(BIN)/python benchmarks/scripts.py
 	$(BIN)/python benchmarks/scripts.py -n 2
 	PARALLEL_DEVICE_THREADS=1 $(BIN)/python benchmarks/scripts.py -n 2
+	$(BIN)/python benchmarks/small_arrays.py
 	.venv-peers/bin/python benchmarks/peers.py
 	.venv-peers/bin/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/collectives_vs_mpi.py .venv .venv-openmpi .venv-intel
