@@ -67,11 +67,8 @@ class GpuMessages:
     ) -> None:
         """`world_ranks` has each rank's process. See `Links` for `shared`."""
         self._group, self._engine, self._world_ranks = group, group.engine, world_ranks
-        self._process, self._turn, self._links = (
-            group.process,
-            group.process.turn,
-            Links(group, shared),
-        )
+        self._process, self._turn = group.process, group.process.turn
+        self._links = Links(group, shared)
         self._numbers = itertools.count()
         self._offered: dict[int, Offered] = {}
         self._leaving: list[Transfer] = []
