@@ -54,7 +54,8 @@ def can_hold(dtype: np.dtype) -> bool:
     try:
         with warnings.catch_warnings(action="ignore"):
             text = repr(npy_format.dtype_to_descr(dtype))
-        again = npy_format.descr_to_dtype(ast.literal_eval(text))
+        with npy.PARSING:
+            again = npy_format.descr_to_dtype(ast.literal_eval(text))
     except (ValueError, TypeError, SyntaxError):
         return False
     return again == dtype and not dtype.hasobject and len(text) < npy.LONGEST_HEADER // 2

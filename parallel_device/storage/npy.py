@@ -2,6 +2,8 @@
 
 import io
 import math
+import os
+import threading
 from collections.abc import Callable
 from tokenize import TokenError
 from typing import NamedTuple
@@ -12,6 +14,11 @@ from numpy.lib import format as npy_format
 MAGIC = b"\x93NUMPY"
 LONGEST_HEADER = 1 << 20
 PARSER_ERRORS = (SyntaxError, TokenError, RecursionError, MemoryError)  # a header is Python text
+# On Python 3.11, `ast` can raise SystemError if two threads are in it at once.
+PARSING = threading.RLock()
+os.register_at_fork(
+    before=PARSING.acquire, after_in_parent=PARSING.release, after_in_child=PARSING.release
+)
 
 
 class Header(NamedTuple):
@@ -41,7 +48,8 @@ def read_header(read: Callable[[int], bytes], available: int) -> Header:
         # Version 3 is version 2 in UTF-8, and NumPy's reader for that is not public.
         text = text.decode().encode("ascii", "backslashreplace") if start[6] == 3 else text
         file = io.BytesIO(len(text).to_bytes(4, "little") + text)
-        shape, fortran, dtype = npy_format.read_array_header_2_0(file, max_header_size=len(text))
+        with PARSING:
+            shape, fortran, dtype = npy_format.read_array_header_2_0(file, len(text))
         if not all(type(n) is int and n >= 0 for n in shape) or len(shape) > 64:
             raise ValueError(f"the shape is {shape}")
     except (*PARSER_ERRORS, TypeError, ValueError, IndexError) as error:

@@ -1,8 +1,11 @@
 """Savers and loaders that share a folder, and ranks that only think that they do."""
 
+import gc
+import io
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +14,7 @@ from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
 import collectives
 import parallel_device as par
+from parallel_device.storage import npy
 from parallel_device.storage.access import Location
 from tests.support import run, write_script
 
@@ -124,3 +128,28 @@ def test_a_header_that_python_2_wrote(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"(2,), } ", b"(2L,), }"))
     device = par.ParallelDevice(2)
     assert device.unshard(device.read(path)).tolist() == [0, 1]
+
+
+def test_threads_read_headers_while_finalizers_run():
+    def let_others_run(*_):
+        time.sleep(0)
+
+    def read(depth):
+        if depth:
+            return read(depth - 1)
+        shapes = set()
+        for _ in range(300):
+            shapes.add(npy.read_header(io.BytesIO(data).read, len(data)).shape)
+            let_others_run()
+        return shapes
+
+    np.save(file := io.BytesIO(), np.zeros((3, 4)))
+    data, thresholds = file.getvalue(), gc.get_threshold()
+    gc.callbacks.append(let_others_run)
+    gc.set_threshold(3, 10**6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(read, range(4))) == [{(3, 4)}] * 4
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(let_others_run)
