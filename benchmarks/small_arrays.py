@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from scripts import DISTRIBUTE
 
 RUNS = 11
 CASES = {
@@ -32,7 +33,6 @@ print(min(work(np.random.rand({side}, {side}), np.random.rand({side}, {side})) f
 """
 # Otherwise glibc gives NumPy's temporaries of this size back to the system, which would flatter us.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "100000000", "MALLOC_MMAP_THRESHOLD_": "10000000"}
-OURS = [str(Path(sys.executable).with_name("parallel-device")), "run", "--distribute"]
 
 
 def seconds(command: list[str]) -> float:
@@ -49,7 +49,7 @@ def main() -> None:
         for name, text in {"import numpy, with start-up": "import numpy", **scripts}.items():
             path.write_text(text)
             ratios = [
-                seconds([*OURS, str(path)]) / seconds([sys.executable, str(path)])
+                seconds([*DISTRIBUTE, str(path)]) / seconds([sys.executable, str(path)])
                 for _ in range(RUNS)
             ]
             print(f"{name:<30}{np.median(ratios):.2f}")

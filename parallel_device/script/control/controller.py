@@ -20,7 +20,6 @@ from parallel_device.script.signatures import GRAPHS
 CHECKED_FROM = 1 << 24  # bytes of a move for which the free memory is looked up first
 FILLS = 0.9  # of the free memory, at most
 MOST_RESULTS = 64  # of one call, that stay on the device
-WORDS = {"divide by zero": "divide", "overflow": "over", "invalid value": "invalid"}
 
 # A window as the C code describes it.
 RawOp = tuple[int, tuple[int, ...], int]  # the number of its graph, its inputs and its target
@@ -185,12 +184,11 @@ class Controller:
 
 @cache
 def _errstate_for(errors: int) -> Errstate:
-    return {"all": "ignore"} | {name: "warn" for name in WORDS.values() if errors & ERRORS[name]}
+    return {"all": "ignore"} | {name: "warn" for name, bit in ERRORS.items() if errors & bit}
 
 
 def _errors_by_op(window: Window, complaints: Sequence[Complaint]) -> bytes:
     errors = bytearray(len(window.ops))
-    for _, text, op in complaints:
-        if name := WORDS.get(text.partition(" encountered in ")[0]):
-            errors[op] |= ERRORS[name]
+    for complaint in complaints:
+        errors[complaint.op] |= complaint.error_and_ufunc()[0]
     return bytes(errors)

@@ -17,6 +17,7 @@ from parallel_device.distributed import dispatch
 from parallel_device.distributed.agreement import WARNINGS_ARE_KEPT
 from parallel_device.distributed.gather_warning import GatherWarning
 from parallel_device.fusion.extension import driver
+from parallel_device.fusion.loops import ERRORS
 from parallel_device.script.compiling import COMPILER
 from parallel_device.script.control import tree
 from parallel_device.script.control.instructions import Holdings, Instruction
@@ -26,7 +27,13 @@ MOST_GAIN = 0.5  # of an op's cost, by running it on many more cores, or on a GP
 # Ranks that have no more cores than the script's process can only spare its memory. That matters
 # from this many elements, which take about as much as a rank's Python and MPI do.
 FOR_MEMORY_FROM = 10_000_000
-ERROR_ORDER = {"divide by zero": 0, "overflow": 1, "underflow": 2, "invalid value": 3}
+# NumPy's bit for each floating-point error, by its warning's first words. It warns in this order.
+ERROR_BITS = {
+    "divide by zero": ERRORS["divide"],
+    "overflow": ERRORS["over"],
+    "underflow": ERRORS["under"],
+    "invalid value": ERRORS["invalid"],
+}
 
 Errstate = Mapping[str, object]
 
@@ -47,6 +54,11 @@ class Complaint(NamedTuple):
     category: type[Warning]
     text: str
     op: int  # of a window
+
+    def error_and_ufunc(self) -> tuple[int, str]:
+        """Returns a floating-point warning's bit and its ufunc's name; for any other, 0 first."""
+        words, _, ufunc = self.text.partition(" encountered in ")
+        return ERROR_BITS.get(words, 0), ufunc
 
 
 class Outcome(NamedTuple):
@@ -118,8 +130,8 @@ def _in_numpys_order(complaints: list[Complaint]) -> list[Complaint]:
     ufuncs: dict[str, int] = {}
 
     def place(complaint: Complaint) -> tuple[int, int]:
-        error, _, ufunc = complaint.text.partition(" encountered in ")
-        return ufuncs.setdefault(ufunc, len(ufuncs)), ERROR_ORDER.get(error, 0)
+        error, ufunc = complaint.error_and_ufunc()
+        return ufuncs.setdefault(ufunc, len(ufuncs)), error
 
     return sorted(complaints, key=place)
 
