@@ -7,6 +7,7 @@ A test that takes `ranks` or `device` runs on 1 to 4 threads or components; unde
 import contextlib
 import faulthandler
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -34,6 +35,9 @@ with contextlib.suppress(ImportError):
 
 GPUS = places.gpu_count()
 STDERR = pytest.StashKey[int]()
+
+# A shell makes its background commands ignore Ctrl-C, and the tests' jobs would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -122,6 +123,19 @@ def run(command, environment=None, seconds=90, is_launcher=False, **options):
         finally:
             kill_tree(process)
         return Job(process.returncode, *output(), time.monotonic() - began)
+
+
+@contextlib.contextmanager
+def talking_to(command, seconds=90, **options):
+    """A running command whose output is a pipe. It is killed after the block, or the deadline."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
+        (deadline := threading.Timer(seconds, kill_tree, [process])).start()
+        try:
+            yield process
+        finally:
+            deadline.cancel()
+            deadline.join()
+            kill_tree(process)
 
 
 def has_ended(process, seconds):

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import pytest
 
 import parallel_device as par
 from collectives import procfs
-from tests.support import ROOT, kill_tree, run, write_script
+from tests.support import ROOT, run, talking_to, write_script
 
 pytestmark = pytest.mark.job
 
@@ -23,15 +22,12 @@ READY = "\n    par.barrier(); open('ready', 'w').close()\n"
 def started(folder, code, environment=None):
     """`run -n 2`, once its script has made the file `ready`. All its processes must end."""
     command = [sys.executable, "-P", "-m", "launch", "run", "-n", "2", write_script(folder, code)]
-    options = {"cwd": folder, "env": {**os.environ, **(environment or {})}, "text": True}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as job:
-        try:
-            wait_until((folder / "ready").exists)
-            family = list(procfs.descendants(job.pid))
-            yield job
-            wait_until(lambda: not any(map(procfs.is_running, family)))
-        finally:
-            kill_tree(job)
+    options = {"cwd": folder, "env": {**os.environ, **(environment or {})}}
+    with talking_to(command, **options) as job:
+        wait_until((folder / "ready").exists)
+        family = list(procfs.descendants(job.pid))
+        yield job
+        wait_until(lambda: not any(map(procfs.is_running, family)))
 
 
 def wait_until(condition):

@@ -11,7 +11,7 @@ import pytest
 import parallel_device as par
 from collectives import procfs
 from launch import mpiexec
-from tests.support import TWO_HOSTS, line_with, mpirun, run, write_script
+from tests.support import TWO_HOSTS, line_with, mpirun, run, talking_to, write_script
 
 pytestmark = pytest.mark.job
 
@@ -122,9 +122,7 @@ def test_a_kill_or_one_ctrl_c_leaves_nothing(tmp_path, stop):
     code += "[comm.barrier, lambda: comm.recv(2), lambda: time.sleep(60)][comm.rank]()"
     command, environment = mpiexec.command(3, [sys.executable, str(write_script(tmp_path, code))])
     before, pids = set(os.listdir("/dev/shm")), []
-    with subprocess.Popen(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    ) as job:
+    with talking_to(command, env=environment, stderr=subprocess.DEVNULL) as job:
         while len(pids) < 3:
             pids += map(int, job.stdout.readline().split())
         time.sleep(0.3)

@@ -1,7 +1,6 @@
 """The script does what it does under `python`."""
 
 import signal
-import subprocess
 import sys
 import time
 
@@ -14,7 +13,7 @@ from tests.parallel_device.script.support import (
     assert_runs_alike,
     assert_snippets_run_alike,
 )
-from tests.support import ROOT, cli, line_with, run, write_script
+from tests.support import ROOT, cli, line_with, run, talking_to, write_script
 
 pytestmark = pytest.mark.job
 
@@ -337,11 +336,11 @@ def test_ctrl_c_leaves_whole_steps(tmp_path):
                 assert u.min() == u.max()
     """
     command = [sys.executable, "-m", "launch", "run", "--distribute", write_script(tmp_path, code)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT) as job:
+    with talking_to(command, cwd=ROOT) as job:
         for turn, _ in enumerate(job.stdout):
             time.sleep(0.002 * turn)
             job.send_signal(signal.SIGINT)
-    assert (job.returncode, turn) == (0, 19)
+        assert (job.wait(), turn) == (0, 19)
 
 
 STENCIL = """

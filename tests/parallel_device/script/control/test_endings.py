@@ -17,7 +17,7 @@ from tests.parallel_device.script.support import (
     assert_runs_alike,
     without_open_mpis_words,
 )
-from tests.support import ROOT, cli, kill_tree, write_script
+from tests.support import ROOT, cli, talking_to, write_script
 
 pytestmark = pytest.mark.job
 
@@ -59,19 +59,15 @@ def running(folder, code):
     """The job, once its script has printed its process id; and each rank's."""
     script = write_script(folder, f"import os, numpy as np\nu = np.zeros(2_000_000)\n{code}")
     command = [sys.executable, "-m", "launch", "run", "-n", "3", "--distribute", script]
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, cwd=ROOT, env=os.environ | ON_DEVICE, text=True, **pipes) as job:
-        try:
-            first = int(job.stdout.readline())
-            ranks = {0: first}
-            for pid in procfs.descendants(job.pid):
-                for rank in (1, 2):
-                    words = {f"PMI_RANK={rank}", f"PMIX_RANK={rank}"}
-                    if words & set(procfs.read(pid, "environ").split("\0")):
-                        ranks[rank] = pid
-            yield job, ranks
-        finally:
-            kill_tree(job)
+    pipes = dict.fromkeys(("stdin", "stderr"), subprocess.PIPE)
+    with talking_to(command, cwd=ROOT, env=os.environ | ON_DEVICE, **pipes) as job:
+        ranks = {0: int(job.stdout.readline())}
+        for pid in procfs.descendants(job.pid):
+            for rank in (1, 2):
+                words = {f"PMI_RANK={rank}", f"PMIX_RANK={rank}"}
+                if words & set(procfs.read(pid, "environ").split("\0")):
+                    ranks[rank] = pid
+        yield job, ranks
 
 
 def test_ctrl_c_is_a_keyboard_interrupt_between_steps(tmp_path):
