@@ -24,7 +24,8 @@ demo: .venv/ready
 	$(BIN)/python examples/heat.py
 	$(BIN)/parallel-device run --distribute examples/heat.py
 
-test: lint .venv-openmpi/ready
+test:
+	@$(MAKE) --no-print-directory --jobs=2 lint .venv-openmpi/ready
 	@$(BIN)/python -m tests.runs one fake-gpu mpi
 
 lint: .venv/ready
@@ -122,5 +123,5 @@ FOR_QUICK := pytest pytest-mpi hypothesis scipy matplotlib pandas
 .venv-newest/ready: .venv-newest/python/bin/python
 %/ready: $(SOURCES)
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --disable-pip-version-check $(PACKAGES)
+	$*/bin/pip install --quiet --no-compile --disable-pip-version-check $(PACKAGES)
 	touch $@

@@ -37,5 +37,6 @@ setup(
             extra_link_args=["-Wl,-soname,libmpi.so.12"],
             optional=True,
         ),
-    ]
+    ],
+    options={"build_ext": {"parallel": True}},
 )

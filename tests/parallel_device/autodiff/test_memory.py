@@ -5,6 +5,7 @@ import tracemalloc
 import numpy
 import pytest
 from scipy import sparse
+from threadpoolctl import threadpool_limits
 
 import parallel_device as par
 import parallel_device.numpy as np
@@ -173,7 +174,7 @@ def test_remat_more_than_halves_the_peak():
             x = block(w, x)
         return x.sum()
 
-    with par.ParallelDevice(1):
+    with threadpool_limits(1), par.ParallelDevice(1):  # BLAS's threads crawl on a busy machine
         w, x = np.array(values(4, (32, 32))), np.array(values(5, (2048, 32)))
         for peak in (lambda f, *args: measured(f, *args)[1], peak_of_replay):
             kept = peak(par.grad(loss), w, x, four_activations)
