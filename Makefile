@@ -117,8 +117,8 @@ bench: .venv/ready .venv-openmpi/ready .venv-intel/ready .venv-peers/ready
 .venv-long/ready: PACKAGES = -e ".[mpich,dev]" cupy-cuda13x nvidia-nccl-cu13 nvidia-cuda-nvrtc "moto[server]" s3fs \
     pyarrow
 FOR_QUICK := pytest pytest-mpi hypothesis scipy matplotlib pandas
-.venv-oldest/ready: PACKAGES = -e . "numpy==2.0.*" $(FOR_QUICK)
-.venv-newest/ready: PACKAGES = -e . $(FOR_QUICK)
+.venv-oldest/ready: PACKAGES = -e ".[mpich]" "numpy==2.0.*" $(FOR_QUICK)
+.venv-newest/ready: PACKAGES = -e ".[mpich]" $(FOR_QUICK)
 .venv-newest/ready: override PYTHON = .venv-newest/python/bin/python
 .venv-newest/ready: .venv-newest/python/bin/python
 %/ready: $(SOURCES)
