@@ -104,10 +104,10 @@ def test_a_slow_rank_is_no_deadlock(ranks):
 
 def test_a_late_rank_is_warned_of_and_then_times_out(ranks):
     def check(comm):
-        comm.timeout = 0.5
+        comm.timeout = 1.2  # a pause of half that, as for a collection, would skip the warning
         comm.barrier()
         if last(comm):
-            time.sleep(1.0 * (comm.size > 1))
+            time.sleep(1.8 * (comm.size > 1))
             return
         with pytest.raises(CollectiveTimeout, match=f"rank {comm.size - 1} is still missing"):
             comm.all_reduce(np.ones(3))
