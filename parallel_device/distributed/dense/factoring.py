@@ -21,8 +21,10 @@ from parallel_device.distributed.dense import kernels
 from parallel_device.distributed.dense.cyclic import Cyclic
 from parallel_device.distributed.dense.grid import grid_for
 from parallel_device.distributed.dense.panel import Panel
-from parallel_device.distributed.layout import Layout
+from parallel_device.distributed.layout import Layout, everywhere, only_on
 from parallel_device.spmd.bucketing import like_operand
+
+MOST_BYTES_TO_CONFIRM = 1 << 30  # of a matrix that the first device factors again, whole
 
 _on_pieces = primitive(collective=True, no_alias=True, varying=lambda *_: True)
 
@@ -145,12 +147,33 @@ def _substitution_step(a: Cyclic, b: Cyclic, start: int, step: Pivoted) -> None:
     b.each(update)
 
 
-def _solve_in_place(a: Cyclic, b: Cyclic) -> Cyclic:
+def _is_singular_to_numpy(
+    a: Cyclic, pivots: Sequence[np.ndarray], pieces: Sequence[Array], layout: Layout
+) -> bool:
+    """Tells whether NumPy finds a zero pivot in these pieces, where eliminating `a` found none.
+
+    Two equal rows leave a zero or a rounding error, as the order of the sums has it. A program that
+    catches the serial error must not get a solution that is made of such noise.
+    """
+    device, sizes = a.device, abs(np.concatenate(pivots))
+    is_noise = sizes.min() <= len(sizes) * np.finfo(float).eps * sizes.max()
+    if not is_noise or len(sizes) ** 2 * a.dtype.itemsize > MOST_BYTES_TO_CONFIRM:
+        return False
+    on_the_first = only_on(everywhere(a.shape, device.size), (0,))
+    wholes = _blank(device, layout, a.dtype).read(pieces, layout).written(on_the_first, a.dtype)
+    own = [bool(x.size and np.linalg.slogdet(to_host(x)).sign == 0) for x in wholes]
+    return device.comm.all_gather_json("a nearly singular matrix", own)[0]
+
+
+def _solve_in_place(pieces: Sequence[Array], layout: Layout, a: Cyclic, b: Cyclic) -> Cyclic:
+    """Returns `b`, which then holds the solution. `a` is a copy of the pieces, and is used up."""
     steps = {}
     for start in range(0, a.shape[0], a.grid.block):
         steps[start] = _elimination_step(a, b, start)
         if not steps[start].pivots.all():
             raise np.linalg.LinAlgError("Singular matrix")
+    if _is_singular_to_numpy(a, [step.pivots for step in steps.values()], pieces, layout):
+        raise np.linalg.LinAlgError("Singular matrix")
     while steps:
         _substitution_step(a, b, *steps.popitem())
     a.parts.clear()
@@ -165,7 +188,7 @@ def solve(device: BaseParallelDevice, rows: Sequence[Row]) -> list[Array]:
     with _computing(device):
         matrix = _blank(device, of_a, dtype).read(pieces[0], of_a)
         right = _blank(device, of_b, dtype).read(pieces[1], of_b)
-        return _solve_in_place(matrix, right).written(of_b, dtype)
+        return _solve_in_place(pieces[0], of_a, matrix, right).written(of_b, dtype)
 
 
 @_on_pieces
@@ -173,25 +196,27 @@ def inverse(device: BaseParallelDevice, rows: Sequence[Row]) -> list[Array]:
     """Each row is (a piece, the layout). The inverse has that layout too."""
     layout, dtype = rows[0][1], result_dtype(rows[0][0].dtype)
     with _computing(device):
-        a = _blank(device, layout, dtype).read([row[0] for row in rows], layout)
+        a = _blank(device, layout, dtype).read(pieces := [row[0] for row in rows], layout)
         identity = _blank(device, layout, dtype).set_identity()
-        return _solve_in_place(a, identity).written(layout, dtype)
+        return _solve_in_place(pieces, layout, a, identity).written(layout, dtype)
 
 
 @primitive(collective=True, no_alias=True, varying=lambda *_: False)
 def log_determinant(device: BaseParallelDevice, rows: Sequence[Row]) -> list[list[Part]]:
     """Each row is (a piece, the layout). Gives the sign and the logarithm, in double precision."""
-    layout = rows[0][1]
+    layout, pieces = rows[0][1], [row[0] for row in rows]
     with _computing(device):
-        a = _blank(device, layout, rows[0][0].dtype).read([row[0] for row in rows], layout)
-        sign, total = a.dtype.type(1), np.float64(0)
+        a = _blank(device, layout, pieces[0].dtype).read(pieces, layout)
+        sign, total, found = a.dtype.type(1), np.float64(0), []
         for start in range(0, a.shape[0], a.grid.block):
             _, pivots, swaps = _elimination_step(a, None, start)
+            found.append(pivots.copy())
             if not pivots.all():
-                sign, total = a.dtype.type(0), np.float64(-np.inf)
                 break
             signs = pivots / abs(pivots) if a.dtype.kind == "c" else np.where(pivots < 0, -1.0, 1.0)
             sign, total = sign * signs.prod() * (-1) ** swaps, total + np.log(abs(pivots)).sum()
+        if not found[-1].all() or _is_singular_to_numpy(a, found, pieces, layout):
+            sign, total = a.dtype.type(0), np.float64(-np.inf)
     devices = device.local_devices
     return [
         [like_operand(local.put(np.array(x)), None) for x in (sign, total)] for local in devices

@@ -26,7 +26,23 @@ def as_csr(matrix: Any) -> Csr:
         )
     rows = csr_array(matrix)
     require_sound(rows)
+    if rows.dtype.kind in "biu" and not getattr(matrix, "has_canonical_format", True):
+        _require_sums_to_fit(matrix.tocoo())
     return rows
+
+
+def _require_sums_to_fit(entries: Any) -> None:
+    """Raises ValueError if duplicates overflow. SciPy's product adds them in its result's dtype."""
+    from scipy.sparse import csr_array
+
+    wide = np.dtype(np.uint64 if entries.dtype.kind == "u" else np.int64)
+    sums = csr_array((entries.data.astype(wide), (entries.row, entries.col)), entries.shape).data
+    if (sums.astype(entries.dtype) != sums).any():
+        raise ValueError(
+            f"this sparse matrix has duplicate entries whose sum doesn't fit {entries.dtype}, so "
+            "its products differ from those of its own .toarray(). Make it with a wider dtype to "
+            "count each entry, or call .sum_duplicates() first."
+        )
 
 
 def require_sound(rows: Csr) -> None:

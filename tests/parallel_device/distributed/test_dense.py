@@ -98,6 +98,22 @@ def test_singular_and_indefinite_matrices_raise_everywhere(device, where):
     assert linalg.det(x) == 0
 
 
+def test_equal_rows_are_singular_wherever_numpy_finds_them_so(device):
+    matrices = [values(seed, (N, N)) for seed in range(60)]
+    for seed, a in enumerate(matrices):
+        a[-1] = a[seed % (N - 1)]
+    singular = [a for a in matrices if linalg.det(a) == 0][:6]
+    assert singular
+    for a in singular:
+        x = device.distribute(a)
+        assert linalg.det(x) == 0
+        for call in (linalg.inv, lambda x: linalg.solve(x, np.ones(N))):
+            with pytest.raises(linalg.LinAlgError, match="Singular"):
+                call(x)
+    scaled = values(0, (N, N)) * np.geomspace(1, 1e-30, N)
+    assert_matches(linalg.slogdet(device.distribute(scaled)), linalg.slogdet(scaled))
+
+
 @pytest.mark.host_only
 def test_an_overflow_on_one_device_is_raised_by_all(device):
     a = values(0, (N, N))
