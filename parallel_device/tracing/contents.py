@@ -9,7 +9,7 @@ import numbers
 import pathlib
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,9 @@ def exact(value: Any) -> object:
         return kind, exact((value.start, value.stop, value.step))
     if isinstance(value, tuple | list | set | frozenset):  # equal sets may iterate differently
         return kind, *map(exact, value)
-    return kind, value
+    if isinstance(value, Hashable):
+        return kind, value
+    return kind, id(value), value  # an array's == gives no bool
 
 
 def array_form(value: Any) -> object:
@@ -55,7 +57,8 @@ def array_contents(value: Any) -> object:
     host = to_host(value) if on_gpu(value) else np.asanyarray(value)
     data = exact(host.ravel().tolist()) if host.dtype.hasobject else np.asarray(host).tobytes()
     mask = np.ma.getmaskarray(host).tobytes() if hasattr(host, "mask") else None
-    return type(value), host.dtype, host.shape, host.strides, data, mask
+    fill = repr(host.fill_value) if isinstance(host, np.ma.MaskedArray) else None
+    return type(value), host.dtype, host.shape, host.strides, data, mask, fill
 
 
 def _frozen(state: object) -> object:

@@ -23,9 +23,9 @@ class Names(NamedTuple):
     attributes: dict[str, Use]
     assigned_globals: set[str]
     imports: set[str]
-    called_bare: set[str]  # with no arguments
 
 
+CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _APPENDS = ("append", "extend")
 _MEASURES = ("shape", "ndim", "size", "dtype")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR")
@@ -97,11 +97,13 @@ def axis_read(code: CodeType, offset: int) -> int | None:
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    names = Names({}, {}, set(), set(), set())
+    names = Names({}, {}, set(), set())
     for inner in _codes(code):
         steps = [step for step in dis.get_instructions(inner) if step.opname not in _NOISE]
         for index, step in enumerate(steps):
             kind, name = step.opname, step.argval
+            if name == inner.co_name and name in CONSTRUCTORS:
+                continue  # It calls a base's, which is found with the class.
             if kind in _ATTRIBUTES or kind == "IMPORT_FROM":
                 raise_use(names.attributes, name, _use(steps, index))
             elif kind.endswith(("_GLOBAL", "DEREF")) or kind == "LOAD_NAME":
@@ -116,9 +118,4 @@ def names_in(code: CodeType) -> Names:
                 raise_use(names.attributes, "__dict__", Use.ANY)
             if kind in ("STORE_GLOBAL", "DELETE_GLOBAL"):
                 names.assigned_globals.add(name)
-            if kind.startswith("LOAD") and isinstance(name, str) and index + 1 < len(steps):
-                after = steps[index + 1 : index + 3]
-                unseeded = after[0].opname == "LOAD_CONST" and after[0].argval is None
-                if _is_call(after[0], 0) or (unseeded and _is_call(after[-1], 1)):
-                    names.called_bare.add(name)
     return names

@@ -1,8 +1,9 @@
 """What a traced function can learn from outside the program: files, clocks and the environment.
 
 A replay would keep the old answer, so such a function stays eager. Python announces the opening of
-a file, a socket or a process to an audit hook. It doesn't announce the rest, so the walk in
-`reach.py` asks here about each value and each name that it meets.
+a file, a socket or a process to an audit hook. NumPy takes its entropy from a function of
+`random`, which we wrap. Nothing announces the rest, so the walk in `reach.py` asks here about each
+value and each name that it meets.
 """
 
 import datetime
@@ -18,6 +19,7 @@ from collections.abc import Container
 from functools import cache
 from types import FrameType, ModuleType
 
+from collectives.backend import ON_BEHALF_OF, is_ours
 from parallel_device.core.context import LAYERS, note_host_effect
 
 _EVENTS = {
@@ -26,11 +28,14 @@ _EVENTS = {
     **dict.fromkeys("subprocess.Popen os.system os.posix_spawn".split(), "starts a process"),
     **dict.fromkeys("socket.connect socket.sendto".split(), "uses the network"),
     "builtins.input": "reads standard input",
+    "entropy": "reads entropy, as NumPy's RandomState and its unseeded generators do,",
 }
-# These read source files, libraries and the state of the job on the program's behalf.
+# These read source files, libraries and the state of the job on the program's behalf. A replay
+# seeds our generators anew.
 _LOADERS = (
     *("importlib.", "linecache", "threadpoolctl", "parallel_device.fusion.", "cupy"),
     *("collectives.procfs", "collectives.progress.", "collectives.transports.", "cuda.pathfinder"),
+    "parallel_device.spmd.generators",
 )
 
 _CLOCKS = "time perf_counter monotonic process_time thread_time clock_gettime"
@@ -44,7 +49,7 @@ _LOOKING: dict[object, list[str]] = {
     sys: ["stdin"],
     secrets: secrets.__all__,
     uuid: ["uuid1", "uuid4"],
-    random: ["SystemRandom"],
+    random: ["Random", "SystemRandom"],
     pathlib.Path: _FILE_FACTS.split(),
     datetime.datetime: ["now", "utcnow", "today"],
     datetime.date: ["today"],
@@ -89,12 +94,29 @@ def _is_loading(frame: FrameType | None) -> bool:
     return False
 
 
+def _caller(frame: FrameType) -> FrameType:
+    """Return the innermost frame that is neither ours nor the standard library's."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    is_library = is_ours(frame) or package in sys.stdlib_module_names
+    return _caller(frame.f_back) if is_library and frame.f_back else frame
+
+
 def _hear(event: str, _: tuple[object, ...]) -> None:
     if event in _EVENTS and LAYERS.get() and not _is_loading(sys._getframe(1)):
-        note_host_effect(_EVENTS[event])
+        token = ON_BEHALF_OF.set(_caller(sys._getframe(1)))
+        try:
+            note_host_effect(_EVENTS[event])
+        finally:
+            ON_BEHALF_OF.reset(token)
+
+
+def _urandom(size: int) -> bytes:
+    _hear("entropy", ())
+    return os.urandom(size)
 
 
 @cache
 def listen() -> None:
-    """Add the audit hook. It can't be removed, so this waits until a function is first traced."""
+    """Add the hooks. They are never removed, so this waits until a function is first traced."""
     sys.addaudithook(_hear)
+    random._urandom = _urandom  # type: ignore[attr-defined]

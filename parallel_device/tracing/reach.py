@@ -7,16 +7,15 @@ are paths and not objects: `model.layers[0].w` is whatever is there at the next 
 """
 
 import argparse
+import builtins
 import dataclasses
-import functools
-import gc
 import io
 import logging
+import operator
 import queue
 import sys
 import threading
 import types
-import weakref
 from abc import ABC
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -38,19 +37,22 @@ from parallel_device.tracing import contents, slots
 from parallel_device.tracing.contents import Snapshot
 from parallel_device.tracing.distributed import require_unlinked
 from parallel_device.tracing.guards import distributed_key, tensor_key
-from parallel_device.tracing.names import Use, names_in, raise_use
+from parallel_device.tracing.holders import WRAPPERS, held_by
+from parallel_device.tracing.names import CONSTRUCTORS, Use, names_in, raise_use
 from parallel_device.tracing.outside import look_outside
 from parallel_device.tracing.slots import ABSENT, Access, Kind, NotReplayable, Slot, read_attribute
 
 MOST_SLOTS = 50_000
 MOST_ARRAY_BYTES = 64 << 20  # of host arrays, which are compared at every call
 
+_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE, which every class that Python code makes has
+
 # Their code has no state of the user's, but for what it closes over.
 _STATELESS = {*sys.stdlib_module_names, "numpy", "ml_dtypes", "optree", "cupy", "scipy"}
 _STATELESS |= {"collectives", "parallel_device"}
 # They are watched only for their identity. Writing to the first two is an effect, like printing.
 _OPAQUE: tuple[type, ...] = (
-    *(io.IOBase, logging.Logger, np.ufunc),
+    *(io.IOBase, logging.Logger, types.CodeType),
     *(BaseParallelDevice, Communicator, Generator, Mesh, DistributedSparseArray),
 )
 # Code that names one of these may read attributes that it doesn't name.
@@ -64,17 +66,14 @@ _UNCALLED = frozenset(
     "__init_subclass__ __replace__ __annotate__ __annotate_func__".split()
 )
 SEEDING = frozenset(("seed", "set_state", "setstate"))
-_CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _REMAKING = frozenset(("replace", "__replace__", "type", "__class__"))  # these may call those
 _NAMESPACES = (object, types.SimpleNamespace, argparse.Namespace)
-# Objects that only hold a function, with the attributes in which they do.
-_WRAPPERS = (
-    *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, functools.partial),
-    *(functools.partialmethod, functools.cached_property, property, staticmethod, classmethod),
+_PRINTING = frozenset(("str", "repr", "format"))  # these may call `__repr__`
+_NAMING_IN_TEXT = frozenset(("globals", "eval", "exec"))
+_WRITTEN_IN_C = (
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType),
+    *(types.MethodDescriptorType, types.BuiltinFunctionType),
 )
-_DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
-_WRAPPED = ("__wrapped__", "__func__", "__self__", "func", "args", "keywords", "fget", "fset")
-_SEEDED_BY_THE_OS = (np.random.default_rng, np.random.RandomState, np.random.SeedSequence)
 
 
 def _is_stateless(module: object) -> bool:
@@ -90,10 +89,21 @@ def _source_is_stateless(namespace: Mapping[str, Any]) -> bool:
 
 def _is_users(kind: type) -> bool:
     if kind.__module__ == "builtins":  # where `exec` and `type` may also put one
-        return "__dict__" in vars(kind) and "__weakref__" in vars(kind)
+        return bool(kind.__flags__ & _HEAP_TYPE)
     module = sys.modules.get(kind.__module__)
     stateless = _source_is_stateless(vars(module)) if module else _is_stateless(kind.__module__)
     return not stateless or dataclasses.is_dataclass(kind)
+
+
+def _is_constant(value: object) -> bool:
+    """Whether it can't change. An instance of a user's subclass of `float` can."""
+    return contents.is_immutable(value) and not _is_users(type(value))
+
+
+def _is_method(member: object) -> bool:
+    """Whether using this member of a class may run Python code, however that has been wrapped."""
+    is_called = callable(member) or hasattr(type(member), "__get__")
+    return is_called and not isinstance(member, _WRITTEN_IN_C)
 
 
 def _is_only_tensors(nest: object) -> bool:
@@ -119,7 +129,6 @@ class Reach:
         self.variables: dict[tuple[int, str], Use] = {}  # by the id of their cell or their globals
         self.words: set[str] = set()  # every name in the code
         self.builtins: set[str] = set()
-        self._called_bare: set[str] = set()
         while True:
             known = dict(self.attributes), dict(self.variables), len(self.words)
             self._walk(function, args, kwargs)
@@ -171,8 +180,8 @@ class Reach:
     def _refuse_if_outside(self, path: str, value: object) -> None:
         if name := look_outside(value, self.attributes):
             raise NotReplayable(
-                f"may read a file, a clock or the environment, by {name} of {path}, and a replay "
-                "would keep the old value. Read it outside, and pass it as an argument"
+                f"may read a file, a clock, the environment or entropy, by {name} of {path}, and a "
+                "replay would keep the old value. Read it outside, and pass it as an argument"
             )
 
     def _classify(self, slot: Slot, use: Use) -> None:
@@ -184,13 +193,13 @@ class Reach:
             key_of = tensor_key if kind is ParallelTensor else distributed_key
             slot.kind = Kind.TENSOR if first is slot else Kind.ALIAS
             slot.expected = key_of(value) if first is slot else first
-        elif value is ABSENT or contents.is_immutable(value):
+        elif value is ABSENT or _is_constant(value):
             slot.kind = Kind.IMMUTABLE
         elif use is Use.MEASURE and (kind is np.ndarray or kind in (list, tuple, dict, deque)):
             self._watch_contents(slot, contents.array_form if kind is np.ndarray else len)
         elif id(value) in self._first:
             slot.kind, slot.expected = Kind.ALIAS, self._first[id(value)]
-        elif snapshot := contents.snapshot_of(value):
+        elif (snapshot := contents.snapshot_of(value)) and not _is_users(kind):
             self._watch_contents(slot, snapshot)
             if kind is set or (kind is np.ndarray and value.dtype == object):
                 for item in value if kind is set else value.flat:
@@ -222,7 +231,7 @@ class Reach:
             items = dict.items(value) if isinstance(value, dict) else enumerate(value)
             for key, item in list(items):
                 self._add(f"{slot.path}[{key!r:.40}]", Access.ITEM, slot, key, item)
-                if isinstance(value, dict) and not contents.is_immutable(key):
+                if isinstance(value, dict) and not _is_constant(key):
                     self._hold(f"a key of {slot.path}", key)
             if type(value) in (list, tuple, dict, deque):
                 return
@@ -247,14 +256,9 @@ class Reach:
 
     def _visit(self, value: Any, path: str) -> None:
         """Add the slots of an object whose identity is fixed."""
-        if id(value) in self._visited or isinstance(value, _OPAQUE) or contents.is_immutable(value):
+        if id(value) in self._visited or isinstance(value, _OPAQUE) or _is_constant(value):
             return
         self._visited.add(id(value))
-        if any(value is f for f in _SEEDED_BY_THE_OS) and value.__name__ in self._called_bare:
-            raise NotReplayable(
-                f"calls {path}() with no seed, and a replay would repeat its numbers. Make it from "
-                "parallel_device.numpy, inside the device"
-            )
         if isinstance(value, types.FunctionType):
             self._visit_function(value)
         elif isinstance(value, types.ModuleType):
@@ -290,24 +294,27 @@ class Reach:
             raise_use(self.attributes, name, use)
         self.words.update(names.variables, names.attributes)
         self.builtins |= names.variables.keys() - namespace.keys() - {*code.co_freevars}
-        self._called_bare |= names.called_bare
+        if unseen := self.builtins & _NAMING_IN_TEXT:
+            raise NotReplayable(
+                f"calls {min(unseen)}(), in {function.__name__}. Name the variables in the code"
+            )
         for name, use in names.variables.items():
-            is_global = name in namespace or name in names.assigned_globals
+            # A builtin's name is watched too, since a later global would hide it.
+            is_global = (
+                name in namespace or name in names.assigned_globals or name in vars(builtins)
+            )
             if is_global and name not in code.co_freevars:
                 value, use = namespace.get(name, ABSENT), self._use_of(namespace, name, use)
                 self._add(name, Access.ENTRY, namespace, name, value, use)
-        if "globals" in names.variables:
-            raise NotReplayable(
-                f"calls globals(), in {function.__name__}. Name the variables instead"
-            )
         package = namespace.get("__package__")
         for name in names.imports:
             for full in (name, name.partition(".")[0], f"{package}.{name}".rstrip(".")):
                 self._refuse_if_outside(full, sys.modules.get(full))
                 self._visit(sys.modules.get(full), full)
-        self._hold(f"the defaults of {function.__name__}", function.__defaults__)
-        self._hold(f"the defaults of {function.__name__}", function.__kwdefaults__)
-        self._visit_namespace(function, vars(function), function.__name__)
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):  # a reloader exchanges these
+            if value := getattr(function, name):
+                self._add(f"{function.__name__}.{name}", Access.ATTRIBUTE, function, name, value)
+        self._visit_namespace(function, vars(function), function.__name__, self._reflects)
 
     def _use_of(self, owner: object, name: str, use: Use) -> Use:
         key = (id(owner), name)
@@ -318,6 +325,7 @@ class Reach:
         namespace = vars(module)
         if not _source_is_stateless(namespace):
             self._visit_namespace(module, namespace, module.__name__, self._reflects)
+            self._hold(f"{module.__name__}.__getattr__", namespace.get("__getattr__"))
             return
         for name in [each for each in namespace if each in self.attributes]:
             path, value = f"{module.__name__}.{name}", namespace[name]
@@ -327,10 +335,6 @@ class Reach:
                 self.slots.append(Slot(path, Access.ENTRY, namespace, name, value))
             elif not name.startswith("__"):  # data, or what a user has put there
                 self._add(path, Access.ENTRY, namespace, name, value, self.attributes[name])
-        if module.__name__ in ("numpy", "numpy.random"):  # for their unseeded generators
-            for name in ("random", "default_rng", "RandomState", "SeedSequence"):
-                if name in self.attributes and namespace.get(name) is not np.random.random:
-                    self._visit(getattr(module, name, None), f"{module.__name__}.{name}")
 
     @property
     def _reflects(self) -> bool:
@@ -339,22 +343,29 @@ class Reach:
     def _visit_namespace(
         self, owner: object, namespace: Mapping[str, Any], path: str, everything: bool = False
     ) -> None:
-        named = self.attributes
+        if (place := (id(namespace), None)) not in self._places:  # a new name may hide another
+            self._places.add(place)
+            self._watch_held(f"the attributes of {path}", namespace, tuple)
+        named, is_class = self.attributes, isinstance(owner, type)
         for name in [each for each in namespace if everything or each in named]:
-            if not (str(name).startswith("__") and isinstance(owner, types.ModuleType | type)):
+            is_pythons = is_class or (isinstance(owner, types.ModuleType) and name not in named)
+            if not (str(name).startswith("__") and is_pythons):
                 use = named.get(name, Use.ANY)
                 self._add(f"{path}.{name}", Access.ENTRY, namespace, name, namespace[name], use)
 
     def _visit_class(self, kind: type, constructed: bool = False) -> None:
+        if _is_users(type(kind)):
+            self._visit_class(type(kind))
+        uncalled = _UNCALLED - {*CONSTRUCTORS} if constructed else _UNCALLED
+        uncalled -= set() if _PRINTING.isdisjoint(self.words) else {"__repr__"}
         for base in filter(_is_users, kind.__mro__):
             namespace = self._class_namespaces.setdefault(base, vars(base))
             self._visit_namespace(base, namespace, base.__name__, self._reflects)
             for name, member in namespace.items():
-                called = name not in _UNCALLED or (constructed and name in _CONSTRUCTORS)
+                used = name in self.attributes or (name not in uncalled and _is_method(member))
                 file = getattr(getattr(member, "__code__", None), "co_filename", "")
                 generated = file == "<string>" and dataclasses.is_dataclass(base)
-                is_code = isinstance(member, types.FunctionType | staticmethod | classmethod)
-                if name.startswith("__") and called and is_code and not generated:
+                if name.startswith("__") and used and not generated:
                     self._add(f"{base.__name__}.{name}", Access.ENTRY, namespace, name, member)
             for field in dataclasses.fields(base) if dataclasses.is_dataclass(base) else ():
                 if constructed and field.default_factory is not dataclasses.MISSING:
@@ -362,20 +373,18 @@ class Reach:
 
     def _visit_object(self, value: Any, path: str) -> None:
         kind = type(value)
-        for name in _WRAPPED:
-            if name != "__self__" or not isinstance(read_attribute(value, name), types.ModuleType):
-                if isinstance(value, _WRAPPERS) or (name == "__wrapped__" and callable(value)):
-                    self._hold(path, read_attribute(value, name))
-        if isinstance(value, weakref.ref):
-            self._hold(path, value())
-        if isinstance(value, (types.MappingProxyType, *_DICT_VIEWS)):
-            self._hold(path, gc.get_referents(value)[0])
+        for held in held_by(value):
+            self._hold(path, held)
+        if kind in (operator.attrgetter, operator.methodcaller):  # as if the code had made it
+            self.words.add(kind.__name__)
         if isinstance(value, threading.local | ContextVar):
             raise NotReplayable(f"uses {path}, whose value depends on the caller. Pass that value")
-        if isinstance(value, _WRAPPERS):
+        if isinstance(value, (*WRAPPERS, np.ufunc)):
             return
         if kind.__module__.startswith("parallel_device"):  # only what the user has put there
-            self._visit_namespace(value, getattr(value, "__dict__", {}), path)
+            self._visit_namespace(value, own := getattr(value, "__dict__", {}), path)
+            for name in [each for each in own if self._reflects and not each.startswith("_")]:
+                self._add(f"{path}.{name}", Access.ENTRY, own, name, own[name])
             return
         self._visit_class(kind)
         # A library's methods, which are not read, may use any attribute.
@@ -383,15 +392,18 @@ class Reach:
         everything = self._reflects or any(b.__module__ not in ("abc", "typing") for b in libraries)
         everything |= dataclasses.is_dataclass(kind) and "__eq__" in self.words
         if isinstance(namespace := read_attribute(value, "__dict__"), dict):
-            self._watch_held(f"the attributes of {path}", namespace, len)
             self._visit_namespace(value, namespace, path, everything)
+        # Both can be assigned. The guard of any contents also checks the class.
+        self._watch_held(path, value, lambda x: read_attribute(x, "__dict__") is namespace)
         for base in kind.__mro__:
             for name, member in vars(base).items():
                 if isinstance(member, types.MemberDescriptorType) and not name.startswith("__"):
                     if everything or name in self.attributes:
                         item = read_attribute(value, name)
                         self._add(f"{path}.{name}", Access.ATTRIBUTE, value, name, item)
-        if libraries and hasattr(kind, "__array__"):
+        if snapshot := contents.snapshot_of(value):
+            self._watch_held(path, value, snapshot)
+        elif libraries and hasattr(kind, "__array__"):
             self._watch_held(path, value, contents.array_contents)
 
     def _watch_held(self, path: str, value: object, snapshot: Snapshot) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import MemberDescriptorType
@@ -99,7 +99,8 @@ def fields_of(record: Any) -> list[str]:
 def keys_of(holder: Any) -> object:
     """Return what must stay the same for a container or a record to have the same slots."""
     if isinstance(holder, dict):
-        return contents.exact(list(holder))
+        base: Any = OrderedDict if isinstance(holder, OrderedDict) else dict
+        return contents.exact(list(base.keys(holder)))  # a subclass may iterate over other things
     return len(holder) if isinstance(holder, list | tuple | deque) else fields_of(holder)
 
 

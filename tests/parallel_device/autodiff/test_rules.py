@@ -175,15 +175,17 @@ def rebuilt(u, s, vh):
 
 
 def function_of(code, statement=False, np=np, raw=False):
-    def f(a, b, v):
-        space = {"np": np, "numpy": numpy, "nn": nn, "a": a, "b": b, "v": v}
-        space |= {"s": a @ a.conj().T + numpy.diag([1.0, 2, 3]), "y": a * 2}
-        space |= {"sp": special, "sparse": sparse, "matrix": MATRIX, "rebuilt": rebuilt}
-        space["tall"] = np.concatenate([a, b[:2]]) if "tall" in code else None
-        exec(code if statement else f"y = {code}", space)
-        return space["y"] if raw else space["y"] * np.sin(space["y"])
-
-    return f
+    lines = [
+        "def f(a, b, v):",
+        "s, y = a @ a.conj().T + numpy.diag([1.0, 2, 3]), a * 2",
+        "tall = np.concatenate([a, b[:2]])" if "tall" in code else "",
+        code if statement else f"y = {code}",
+        "return y" if raw else "return y * np.sin(y)",
+    ]
+    space = {"np": np, "numpy": numpy, "nn": nn}
+    space |= {"sp": special, "sparse": sparse, "matrix": MATRIX, "rebuilt": rebuilt}
+    exec("\n    ".join(lines), space)
+    return space["f"]
 
 
 @pytest.mark.parametrize("code", UFUNCS + listed(CASES))

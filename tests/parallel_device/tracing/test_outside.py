@@ -3,6 +3,7 @@
 import collections
 import datetime
 import os
+import random
 import time
 import warnings
 from pathlib import Path
@@ -72,6 +73,9 @@ OUTSIDE = {
     "an import": lambda path, file, rng: imported_inside(),
     "a shuffled list": lambda path, file, rng: shuffled(rng),
     "a bit generator": lambda path, file, rng: rng.bit_generator.random_raw() % 1000,
+    "no seed": lambda path, file, rng, seed=None: numpy.random.default_rng(seed).random(),
+    "no seed for bits": lambda path, file, rng: numpy.random.PCG64().random_raw() % 10**9,
+    "no seed for Python's": lambda path, file, rng: random.Random().random(),
     "a bounded deque": lambda path, file, rng: RECENT.append(1) or rng.random(),
 }
 RECENT = collections.deque(maxlen=2)
@@ -92,6 +96,14 @@ def test_what_looks_outside_stays_eager(tmp_path, monkeypatch, name):
             results.add(float(traced(np.zeros(()))))
     assert len(results) > 2
     assert len([each for each in caught if "stays eager" in str(each.message)]) == 1
+
+
+def test_entropy_is_blamed_on_the_users_line_and_our_generators_draw_it_anew():
+    with par.ParallelDevice(2):
+        with pytest.warns(UserWarning, match=r"reads entropy.*test_outside\.py:\d+"):
+            par.function(lambda: np.ones(1) * numpy.random.default_rng().random())()
+        ours = par.function(lambda: np.random.default_rng().random(1))
+        assert len({ours().item() for _ in range(4)}) == 4 and "def replay" in str(ours)
 
 
 def test_an_import_and_a_warning_are_no_reading_of_files(tmp_path, monkeypatch):

@@ -196,14 +196,56 @@ ROUTES = {  # state, an expression of it, and a change
     "id": ("v = np.ones(2); d = {id(x): 1.0, id(v): 2.0}", "d[id(x)]", "x = v"),
     "thread-local": ("v = local(); v.k = 1.0", "v.k", "v.k = 2.0"),
     "try": ("", "regular(np.diag(x))", "x = -x"),
+    "traced special method": ("A.__call__ = par.function(lambda s: s.k)", "a()", "A.k = 2.0"),
+    "partial special method": ("A.__call__ = partialmethod(lambda s: s.k)", "a()", "A.k = 2.0"),
+    "repr": ("A.__repr__ = lambda s: str(s.k)", "float(str(a))", "A.k = 2.0"),
+    "constructor": ("A.__init__ = lambda s: k; k = 1.0", "a.__init__()", "k = 2.0"),
+    "metaclass": ("class v(A, metaclass=Meta): pass", "v.twice", "v.k = 2.0"),
+    "override": ("v = B()", "v.k", "B.k = 2.0"),
+    "exchanged names": ("a.other = 0", "a.k", "del a.other; a.k = 2.0"),
+    "exchanged dict": ("", "a.k", "a.__dict__ = {'k': 2.0}"),
+    "exchanged class": ("B.k = 2.0", "a.k", "a.__class__ = B"),
+    "new in a module": ("v = ModuleType('v')", "getattr(v, 'k', 1.0)", "v.k = 2.0"),
+    "new on a function": ("v = lambda: 0", "getattr(v, 'k', 1.0)", "v.k = 2.0"),
+    "on a function": ("v = lambda: 0; v.k = 1.0", "getattr(v, 'k')", "v.k = 2.0"),
+    "on one of ours": ("v = par.function(abs); v.k = 1.0", "getattr(v, 'k')", "v.k = 2.0"),
+    "module's getattr": ("v = ModuleType('v'); v.__getattr__ = lambda n: a.k", "v.n", "a.k = 2.0"),
+    "hidden builtin": ("", "abs(1.0)", "abs = lambda n: 2.0"),
+    "reloaded code": ("v = lambda: 1.0", "v()", "v.__code__ = (lambda: 2.0).__code__"),
+    "reloaded default": ("v = lambda k=1.0: k", "v()", "v.__defaults__ = (2.0,)"),
+    "eval": ("k = 1.0", "eval('k')", "k = 2.0"),
+    "attrgetter": ("v = attrgetter('k')", "v(a)", "A.k = 2.0"),
+    "ufunc": ("v = numpy.frompyfunc(lambda _: a.k, 1, 1)", "v(0)", "a.k = 2.0"),
+    "cached array": ("v = cache(lambda: numpy.ones(2))", "v()", "v()[:] = 2"),
+    "cached tensor": (
+        "v = lru_cache(lambda n: np.ones(n))",
+        "v(2)",
+        "v.cache_clear(); v(2)[0] = 2",
+    ),
+    "array subclass": ("v = numpy.ones(2).view(Grid); v.k = 1.0", "v.k", "v.k = 2.0"),
+    "its elements": ("v = numpy.ones(2).view(Grid)", "float(v[0])", "v[0] = 2"),
+    "float subclass": ("class V(float): pass\nv = V(); v.k = 1.0", "v.k", "v.k = 2.0"),
+    "fill value": ("v = numpy.ma.array([0.0], mask=1)", "v.filled()", "v.fill_value = 2"),
+    "own iteration": ("v = Rows(k=1.0)", "v['k']", "v['k'] = 2.0"),
+    "ragged": ("v = numpy.array([numpy.ones(2), None], object)", "v[0]", "v[0] = v[0] * 2"),
 }
 COMMON = """
 from dataclasses import make_dataclass
-from functools import singledispatch
+from functools import cache, lru_cache, partialmethod, singledispatch
+from operator import attrgetter
 from threading import local
-from types import MappingProxyType
+from types import MappingProxyType, ModuleType
+import parallel_device as par
 class A:
     k = 1.0
+class B(A):
+    pass
+class Meta(type):
+    twice = property(lambda kind: 2 * kind.k)
+class Grid(numpy.ndarray):
+    pass
+class Rows(dict):
+    __iter__ = lambda self: iter(numpy.ones((2, 2)))
 class AttributeDict(dict):
     __getattr__ = dict.__getitem__
 def regular(m):
@@ -229,6 +271,17 @@ def test_a_change_is_seen_through(route):
         before = [traced(space["x"]).tolist() for _ in range(2)]
         exec(change, space)
         assert traced(space["x"]).tolist() == space["f"](space["x"]).tolist() != before[1]
+
+
+def test_state_that_the_first_call_makes_is_kept_up():
+    @par.function
+    def add_up(x):
+        add_up.total = getattr(add_up, "total", 0) + x
+        return add_up.total
+
+    with par.ParallelDevice(2):
+        assert [add_up(np.ones(())).item() for _ in range(5)] == [1, 2, 3, 4, 5]
+    assert "def replay" in str(add_up)
 
 
 def test_a_length_that_comes_from_other_processes_names_its_collective():
