@@ -5,6 +5,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import logging
 import numbers
 import pathlib
 import random
@@ -57,7 +58,8 @@ def array_contents(value: Any) -> object:
     host = to_host(value) if on_gpu(value) else np.asanyarray(value)
     data = exact(host.ravel().tolist()) if host.dtype.hasobject else np.asarray(host).tobytes()
     mask = np.ma.getmaskarray(host).tobytes() if hasattr(host, "mask") else None
-    fill = repr(host.fill_value) if isinstance(host, np.ma.MaskedArray) else None
+    has_fill = isinstance(host, np.ma.MaskedArray) and host is not np.ma.masked
+    fill = repr(host.fill_value) if has_fill else None
     return type(value), host.dtype, host.shape, host.strides, data, mask, fill
 
 
@@ -76,6 +78,10 @@ def generator_state(generator: Any) -> object:
         return generator.n_children_spawned
     bits = getattr(generator, "bit_generator", generator)
     return _frozen(bits.state), getattr(bits.seed_seq, "n_children_spawned", 0)
+
+
+def logger_level(logger: logging.Logger) -> object:
+    return logger.getEffectiveLevel(), logger.manager.disable, logger.disabled
 
 
 def snapshot_of(value: object) -> Snapshot | None:

@@ -21,7 +21,7 @@ class Names(NamedTuple):
 
     variables: dict[str, Use]  # globals, and the variables of enclosing functions
     attributes: dict[str, Use]
-    assigned_globals: set[str]
+    globals: set[str]  # those of the variables that are globals or builtins
     imports: set[str]
 
 
@@ -116,6 +116,6 @@ def names_in(code: CodeType) -> Names:
                 raise_use(names.attributes, "__eq__", Use.ANY)
             elif kind == "MATCH_CLASS":  # it reads attributes that it doesn't name
                 raise_use(names.attributes, "__dict__", Use.ANY)
-            if kind in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-                names.assigned_globals.add(name)
+            if kind.endswith("_GLOBAL") or kind == "LOAD_NAME":
+                names.globals.add(name)
     return names

@@ -7,6 +7,7 @@ value and each name that it meets.
 """
 
 import datetime
+import importlib
 import io
 import os
 import pathlib
@@ -18,6 +19,7 @@ import uuid
 from collections.abc import Container
 from functools import cache
 from types import FrameType, ModuleType
+from typing import Any
 
 from collectives.backend import ON_BEHALF_OF, is_ours
 from parallel_device.core.context import LAYERS, note_host_effect
@@ -28,7 +30,8 @@ _EVENTS = {
     **dict.fromkeys("subprocess.Popen os.system os.posix_spawn".split(), "starts a process"),
     **dict.fromkeys("socket.connect socket.sendto".split(), "uses the network"),
     "builtins.input": "reads standard input",
-    "entropy": "reads entropy, as NumPy's RandomState and its unseeded generators do,",
+    "exec": "calls eval or exec, whose text may name anything,",
+    "entropy": "reads entropy, as NumPy does for any RandomState, copied or unseeded generator,",
 }
 # These read source files, libraries and the state of the job on the program's behalf. A replay
 # seeds our generators anew.
@@ -47,13 +50,14 @@ _LOOKING: dict[object, list[str]] = {
     os: f"environ environb getenv getcwd urandom times read {_FILE_FACTS}".split(),
     os.path: f"expandvars {_FILE_FACTS}".split(),
     sys: ["stdin"],
+    importlib: ["import_module"],
     secrets: secrets.__all__,
     uuid: ["uuid1", "uuid4"],
     random: ["Random", "SystemRandom"],
     pathlib.Path: _FILE_FACTS.split(),
     datetime.datetime: ["now", "utcnow", "today"],
     datetime.date: ["today"],
-    io.IOBase: "read readline readlines readinto getvalue tell".split(),
+    io.IOBase: ["getvalue", "tell"],
 }
 _MEMBERS = [
     getattr(owner, name)
@@ -68,11 +72,18 @@ _REACHED_THROUGH: dict[object, list[object]] = {
 }
 
 
+def _can_be_read(file: Any) -> bool:
+    is_output = file is sys.stdout or file is sys.stderr  # which a test runner may have replaced
+    return not (is_output or file.closed) and file.readable()
+
+
 def look_outside(value: object, attributes: Container[str]) -> str:
     """Return the name by which code that holds this value, and names these attributes, can look
     outside; or "" if it can't."""
     if any(value is member for member in _MEMBERS):
         return getattr(value, "__name__", type(value).__name__)
+    if issubclass(type(value), io.IOBase) and _can_be_read(value):
+        return "read"  # also by a library that it is passed to
     if type(value).__name__ in ("builtin_function_or_method", "method"):  # such as `datetime.now`
         value, attributes = value.__self__, [getattr(value, "__name__", "")]  # type: ignore[attr-defined]
     owners = _REACHED_THROUGH.get(value, []) if type(value) is ModuleType else []
@@ -95,15 +106,17 @@ def _is_loading(frame: FrameType | None) -> bool:
 
 
 def _caller(frame: FrameType) -> FrameType:
-    """Return the innermost frame that is neither ours nor the standard library's."""
+    """Return the innermost frame that is not ours, SciPy's or the standard library's."""
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    is_library = is_ours(frame) or package in sys.stdlib_module_names
+    is_library = is_ours(frame) or package in sys.stdlib_module_names or package == "scipy"
     return _caller(frame.f_back) if is_library and frame.f_back else frame
 
 
 def _hear(event: str, _: tuple[object, ...]) -> None:
-    if event in _EVENTS and LAYERS.get() and not _is_loading(sys._getframe(1)):
-        token = ON_BEHALF_OF.set(_caller(sys._getframe(1)))
+    if event in _EVENTS and LAYERS.get() and not _is_loading(frame := sys._getframe(1)):
+        if event == "exec" and _caller(frame) is not frame:  # such code names nothing of the user's
+            return
+        token = ON_BEHALF_OF.set(_caller(frame))
         try:
             note_host_effect(_EVENTS[event])
         finally:

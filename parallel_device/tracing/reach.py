@@ -7,7 +7,6 @@ are paths and not objects: `model.layers[0].w` is whatever is there at the next 
 """
 
 import argparse
-import builtins
 import dataclasses
 import io
 import logging
@@ -60,16 +59,16 @@ _REFLECTION = frozenset(
     "getattr hasattr setattr vars dir __dict__ __getattribute__ asdict astuple attrgetter "
     "methodcaller getmembers format format_map tree_flatten tree_leaves tree_map".split()
 )
-# Special methods that an ordinary use of an object doesn't call.
-_UNCALLED = frozenset(
-    "__init__ __new__ __post_init__ __del__ __repr__ __getstate__ __setstate__ __reduce__ "
-    "__init_subclass__ __replace__ __annotate__ __annotate_func__".split()
-)
+# Special methods that an ordinary use of an object doesn't call, and the names by which code may.
+_CALLED_BY = {
+    **dict.fromkeys(CONSTRUCTORS, "replace __replace__ type __class__".split()),
+    **dict.fromkeys("__getstate__ __setstate__ __reduce__".split(), ["deepcopy"]),
+    **dict.fromkeys("__del__ __init_subclass__ __annotate__ __annotate_func__".split(), []),
+    **{"__repr__": ["repr"], "__dir__": ["dir"], "__replace__": ["replace"]},
+}
 SEEDING = frozenset(("seed", "set_state", "setstate"))
-_REMAKING = frozenset(("replace", "__replace__", "type", "__class__"))  # these may call those
+_LEVELS = frozenset(("isEnabledFor", "getEffectiveLevel", "level"))  # of a logger
 _NAMESPACES = (object, types.SimpleNamespace, argparse.Namespace)
-_PRINTING = frozenset(("str", "repr", "format"))  # these may call `__repr__`
-_NAMING_IN_TEXT = frozenset(("globals", "eval", "exec"))
 _WRITTEN_IN_C = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType),
     *(types.MethodDescriptorType, types.BuiltinFunctionType),
@@ -252,10 +251,12 @@ class Reach:
             slot.is_partly_watched |= use is not Use.ANY
             if use is not None:
                 self._add(f"{slot.path}.{name}", Access.ATTRIBUTE, slot, name, item, use)
-        self._visit_class(kind, constructed=not _REMAKING.isdisjoint(self.words))
+        self._visit_class(kind)
 
     def _visit(self, value: Any, path: str) -> None:
         """Add the slots of an object whose identity is fixed."""
+        if isinstance(value, logging.Logger) and not _LEVELS.isdisjoint(self.words):
+            self._watch_held(f"the level of {path}", value, contents.logger_level)
         if id(value) in self._visited or isinstance(value, _OPAQUE) or _is_constant(value):
             return
         self._visited.add(id(value))
@@ -265,7 +266,7 @@ class Reach:
             self._visit_module(value)
         elif isinstance(value, type):
             self._visit_class(value, constructed=True)
-        elif isinstance(value, Iterator | queue.SimpleQueue) and not _is_users(type(value)):
+        elif issubclass(type(value), Iterator | queue.SimpleQueue) and not _is_users(type(value)):
             raise NotReplayable(
                 f"uses the iterator {path}, and a replay would repeat one item. Take the next item "
                 "outside, and pass it as an argument"
@@ -293,17 +294,13 @@ class Reach:
         for name, use in names.attributes.items():
             raise_use(self.attributes, name, use)
         self.words.update(names.variables, names.attributes)
-        self.builtins |= names.variables.keys() - namespace.keys() - {*code.co_freevars}
-        if unseen := self.builtins & _NAMING_IN_TEXT:
+        self.builtins |= names.globals - namespace.keys()
+        if "globals" in self.builtins:
             raise NotReplayable(
-                f"calls {min(unseen)}(), in {function.__name__}. Name the variables in the code"
+                f"calls globals(), in {function.__name__}. Name the variables instead"
             )
         for name, use in names.variables.items():
-            # A builtin's name is watched too, since a later global would hide it.
-            is_global = (
-                name in namespace or name in names.assigned_globals or name in vars(builtins)
-            )
-            if is_global and name not in code.co_freevars:
+            if name in names.globals:  # a builtin too, since a later global would hide it
                 value, use = namespace.get(name, ABSENT), self._use_of(namespace, name, use)
                 self._add(name, Access.ENTRY, namespace, name, value, use)
         package = namespace.get("__package__")
@@ -325,7 +322,8 @@ class Reach:
         namespace = vars(module)
         if not _source_is_stateless(namespace):
             self._visit_namespace(module, namespace, module.__name__, self._reflects)
-            self._hold(f"{module.__name__}.__getattr__", namespace.get("__getattr__"))
+            if "site-packages" not in str(namespace.get("__file__")):  # a library's only imports
+                self._hold(f"{module.__name__}.__getattr__", namespace.get("__getattr__"))
             return
         for name in [each for each in namespace if each in self.attributes]:
             path, value = f"{module.__name__}.{name}", namespace[name]
@@ -356,8 +354,10 @@ class Reach:
     def _visit_class(self, kind: type, constructed: bool = False) -> None:
         if _is_users(type(kind)):
             self._visit_class(type(kind))
-        uncalled = _UNCALLED - {*CONSTRUCTORS} if constructed else _UNCALLED
-        uncalled -= set() if _PRINTING.isdisjoint(self.words) else {"__repr__"}
+        named = (vars(base).get(name) for base in kind.__mro__ for name in self.attributes)
+        constructed |= any(isinstance(member, classmethod) for member in named)
+        uncalled = {name for name, words in _CALLED_BY.items() if self.words.isdisjoint(words)}
+        uncalled -= {*CONSTRUCTORS} if constructed else set()
         for base in filter(_is_users, kind.__mro__):
             namespace = self._class_namespaces.setdefault(base, vars(base))
             self._visit_namespace(base, namespace, base.__name__, self._reflects)
@@ -368,7 +368,7 @@ class Reach:
                 if name.startswith("__") and used and not generated:
                     self._add(f"{base.__name__}.{name}", Access.ENTRY, namespace, name, member)
             for field in dataclasses.fields(base) if dataclasses.is_dataclass(base) else ():
-                if constructed and field.default_factory is not dataclasses.MISSING:
+                if "__init__" not in uncalled and field.default_factory is not dataclasses.MISSING:
                     self._hold(f"the default of {field.name}", field.default_factory)
 
     def _visit_object(self, value: Any, path: str) -> None:

@@ -35,11 +35,14 @@ def _require_sums_to_fit(entries: Any) -> None:
     """Raises ValueError if duplicates overflow. SciPy's product adds them in its result's dtype."""
     from scipy.sparse import csr_array
 
-    wide = np.dtype(np.uint64 if entries.dtype.kind == "u" else np.int64)
-    sums = csr_array((entries.data.astype(wide), (entries.row, entries.col)), entries.shape).data
-    if (sums.astype(entries.dtype) != sums).any():
+    kind = entries.dtype
+    least, most = (0, 1) if kind.kind == "b" else (np.iinfo(kind).min, np.iinfo(kind).max)
+    sums = csr_array((entries.data.astype(float), (entries.row, entries.col)), entries.shape)
+    # The greatest 64-bit integer rounds up to a float that is past it, and is no overflow alone.
+    is_sum = csr_array((np.ones(entries.nnz), (entries.row, entries.col)), entries.shape).data > 1
+    if (is_sum & ((sums.data < float(least)) | (sums.data >= float(most + 1)))).any():
         raise ValueError(
-            f"this sparse matrix has duplicate entries whose sum doesn't fit {entries.dtype}, so "
+            f"this sparse matrix has duplicate entries whose sum doesn't fit {kind}, so "
             "its products differ from those of its own .toarray(). Make it with a wider dtype to "
             "count each entry, or call .sum_duplicates() first."
         )

@@ -85,14 +85,16 @@ def test_any_format_with_duplicates_and_unsorted_indices(device):
     assert A.sum() == dense.sum()
 
 
-@pytest.mark.parametrize("data", [np.ones(3, bool), np.array([200, 100, 1], "u1")])
+@pytest.mark.parametrize(
+    "data", [np.ones(3, bool), np.array([200, 100, 1], "u1"), np.array([2**62, 2**62, 1])]
+)
 def test_duplicates_whose_sum_overflows_are_refused(device, data):
     coo = sparse.coo_array((data, ([0, 0, 1], [1, 1, 2])), shape=(2, 3))
     csr, x = sparse.csr_array((data, [1, 1, 2], [0, 2, 3]), shape=(2, 3)), np.array([1.0, 10, 100])
     for given in (coo, csr):
         with pytest.raises(ValueError, match="wider dtype.*sum_duplicates"):
             device.distribute(given)
-    wider = sparse.coo_array((data.astype("i2"), (coo.row, coo.col)), shape=(2, 3))
+    wider = sparse.coo_array((data.astype(float), (coo.row, coo.col)), shape=(2, 3))
     assert (device.distribute(wider) @ x).tolist() == (coo @ x).tolist()
     coo.sum_duplicates()
     assert (device.distribute(coo) @ x).tolist() == (coo @ x).tolist()

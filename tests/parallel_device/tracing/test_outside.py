@@ -6,6 +6,7 @@ import os
 import random
 import time
 import warnings
+from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 
@@ -63,6 +64,8 @@ OUTSIDE = {
     "pathlib": lambda path, file, rng: len(Path(path).read_text()),
     "loadtxt": lambda path, file, rng: numpy.loadtxt(path),
     "an open file": lambda path, file, rng: len(file.read()),
+    "a file for a library": lambda path, file, rng: len("".join(file)),
+    "a module by its name": lambda path, file, rng: len(import_module("os").environ["SETTING"]),
     "a file's status": lambda path, file, rng: os.path.getsize(path),
     "a folder": lambda path, file, rng: len(os.listdir(os.path.dirname(path))),
     "a clock": lambda path, file, rng: time.time(),

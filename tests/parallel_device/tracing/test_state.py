@@ -1,6 +1,7 @@
 """A replay gives the eager result, or the function stays eager with one warning."""
 
 import dataclasses
+import logging
 import random
 import textwrap
 import warnings
@@ -198,8 +199,11 @@ ROUTES = {  # state, an expression of it, and a change
     "try": ("", "regular(np.diag(x))", "x = -x"),
     "traced special method": ("A.__call__ = par.function(lambda s: s.k)", "a()", "A.k = 2.0"),
     "partial special method": ("A.__call__ = partialmethod(lambda s: s.k)", "a()", "A.k = 2.0"),
-    "repr": ("A.__repr__ = lambda s: str(s.k)", "float(str(a))", "A.k = 2.0"),
+    "repr": ("A.__repr__ = lambda s: str(s.k)", "float(repr(a))", "A.k = 2.0"),
     "constructor": ("A.__init__ = lambda s: k; k = 1.0", "a.__init__()", "k = 2.0"),
+    "type": ("A.__init__ = lambda s: setattr(s, 'n', k); k = 1.0", "type(a)().n", "k = 2.0"),
+    "class method": ("v = Made()", "v.anew().n", "A.k = 2.0"),
+    "logger": ("v = logging.Logger('v', 10)", "v.isEnabledFor(10)", "v.level = 20; v._cache = {}"),
     "metaclass": ("class v(A, metaclass=Meta): pass", "v.twice", "v.k = 2.0"),
     "override": ("v = B()", "v.k", "B.k = 2.0"),
     "exchanged names": ("a.other = 0", "a.k", "del a.other; a.k = 2.0"),
@@ -230,6 +234,7 @@ ROUTES = {  # state, an expression of it, and a change
     "ragged": ("v = numpy.array([numpy.ones(2), None], object)", "v[0]", "v[0] = v[0] * 2"),
 }
 COMMON = """
+import logging
 from dataclasses import make_dataclass
 from functools import cache, lru_cache, partialmethod, singledispatch
 from operator import attrgetter
@@ -240,6 +245,10 @@ class A:
     k = 1.0
 class B(A):
     pass
+class Made:
+    def __init__(self):
+        self.n = A.k
+    anew = classmethod(lambda kind: kind())
 class Meta(type):
     twice = property(lambda kind: 2 * kind.k)
 class Grid(numpy.ndarray):
@@ -271,6 +280,27 @@ def test_a_change_is_seen_through(route):
         before = [traced(space["x"]).tolist() for _ in range(2)]
         exec(change, space)
         assert traced(space["x"]).tolist() == space["f"](space["x"]).tolist() != before[1]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "(numpy.ma.masked is not None)",
+        "isinstance(counter.name, str)",
+        "(lambda eval: (lambda: eval)())(1)",
+        "counter.log.isEnabledFor(50)",
+        "numpy.random.default_rng(1).random()",
+    ],
+)
+def test_what_only_resembles_a_change_is_replayed(expression):
+    fields = {"name": "run", "step": 0, "log": logging.getLogger(__name__)}
+    counter = dataclasses.make_dataclass("Counter", fields)(**fields)
+    f = eval(f"lambda x: x * {expression}", {"numpy": numpy, "counter": counter})
+    with par.ParallelDevice(2):
+        traced, x = par.function(f), np.arange(3.0)
+        for counter.step in range(3):
+            assert traced(x).tolist() == f(x).tolist()
+    assert str(traced).count("def replay") == 1
 
 
 def test_state_that_the_first_call_makes_is_kept_up():
