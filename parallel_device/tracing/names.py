@@ -31,6 +31,9 @@ _MEASURES = ("shape", "ndim", "size", "dtype")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR")
 _BUILD_CLASSES = ("LOAD", "BUILD_TUPLE")  # what comes before the test of an `except`
 _NOISE = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP", "MAKE_CELL", "LOAD_CLOSURE")
+_EXPRESSION_ENDS = ("STORE", "RETURN", "POP_TOP", "POP_JUMP", "RAISE", "YIELD")
+# An expression that names one of these only shows its text, or uses `str` as a type.
+_DROPPING_TEXT = "print warn log debug info warning error critical isinstance issubclass".split()
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -58,6 +61,28 @@ def _use(steps: list[dis.Instruction], index: int) -> Use:
         start -= 1
     is_len = steps[start - 1].opname == "LOAD_GLOBAL" and steps[start - 1].argval == "len"
     return Use.MEASURE if is_len and _is_call(following, 1) else Use.ANY
+
+
+def _makes_text(step: dis.Instruction) -> bool:
+    if step.opname == "LOAD_CONST":
+        return isinstance(step.argval, str) and ("%s" in step.argval or "%r" in step.argval)
+    is_named = step.opname.startswith("LOAD") and step.argval in ("str", "format", "ascii")
+    return is_named or step.opname.startswith("FORMAT_")
+
+
+@lru_cache(maxsize=4096)
+def keeps_text(code: CodeType) -> bool:
+    """Whether it turns a value into text, other than to print, log or raise that text."""
+    for inner in _codes(code):
+        is_made = is_dropped = False
+        for step in dis.get_instructions(inner):
+            is_made |= _makes_text(step)
+            is_dropped |= step.opcode in dis.hasname and step.argval in _DROPPING_TEXT
+            if step.opname.startswith(_EXPRESSION_ENDS):
+                if is_made and not is_dropped and step.opname != "RAISE_VARARGS":
+                    return True
+                is_made = is_dropped = False
+    return False
 
 
 def raise_use(uses: dict[str, Use], name: str, use: Use) -> None:

@@ -37,7 +37,7 @@ from parallel_device.tracing.contents import Snapshot
 from parallel_device.tracing.distributed import require_unlinked
 from parallel_device.tracing.guards import distributed_key, tensor_key
 from parallel_device.tracing.holders import WRAPPERS, held_by
-from parallel_device.tracing.names import CONSTRUCTORS, Use, names_in, raise_use
+from parallel_device.tracing.names import CONSTRUCTORS, Use, keeps_text, names_in, raise_use
 from parallel_device.tracing.outside import look_outside
 from parallel_device.tracing.slots import ABSENT, Access, Kind, NotReplayable, Slot, read_attribute
 
@@ -86,6 +86,10 @@ def _source_is_stateless(namespace: Mapping[str, Any]) -> bool:
     return _is_stateless(name) and (not standard or path.startswith(sys.base_prefix))
 
 
+def _is_installed(namespace: Mapping[str, Any]) -> bool:
+    return "site-packages" in str(namespace.get("__file__"))
+
+
 def _is_users(kind: type) -> bool:
     if kind.__module__ == "builtins":  # where `exec` and `type` may also put one
         return bool(kind.__flags__ & _HEAP_TYPE)
@@ -108,6 +112,12 @@ def _is_method(member: object) -> bool:
 def _is_only_tensors(nest: object) -> bool:
     leaves = leaves_in(nest)
     return bool(leaves) and all(type(x) in (ParallelTensor, DistributedArray) for x in leaves)
+
+
+def _shows_every_field(kind: type) -> bool:
+    """Whether its `__repr__` is one that we don't read, and that shows all its attributes."""
+    is_generated = dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__")
+    return is_generated or issubclass(kind, types.SimpleNamespace | argparse.Namespace)
 
 
 def _is_record(value: object) -> bool:
@@ -243,8 +253,9 @@ class Reach:
         """Add a record's fields. One that no code names may change freely, unless it is tensors."""
         kind = type(slot.value)
         whole = slots.is_hashed_by_value(kind) or kind in USED_WHOLE or self._reflects
-        # Its generated comparisons read every field.
+        # Its generated comparisons and `__repr__` read every field.
         whole |= "__eq__" in self.words or any("__lt__" in vars(x) for x in kind.__mro__[:-1])
+        whole |= "repr" in self.words
         for name in slot.expected:
             item = read_attribute(slot.value, name)
             use = Use.ANY if whole or _is_only_tensors(item) else self.attributes.get(name)
@@ -294,6 +305,8 @@ class Reach:
         for name, use in names.attributes.items():
             raise_use(self.attributes, name, use)
         self.words.update(names.variables, names.attributes)
+        if keeps_text(code) and not _is_installed(namespace):
+            self.words.add("repr")
         self.builtins |= names.globals - namespace.keys()
         if "globals" in self.builtins:
             raise NotReplayable(
@@ -322,7 +335,7 @@ class Reach:
         namespace = vars(module)
         if not _source_is_stateless(namespace):
             self._visit_namespace(module, namespace, module.__name__, self._reflects)
-            if "site-packages" not in str(namespace.get("__file__")):  # a library's only imports
+            if not _is_installed(namespace):  # a library's only imports
                 self._hold(f"{module.__name__}.__getattr__", namespace.get("__getattr__"))
             return
         for name in [each for each in namespace if each in self.attributes]:
@@ -365,6 +378,8 @@ class Reach:
                 used = name in self.attributes or (name not in uncalled and _is_method(member))
                 file = getattr(getattr(member, "__code__", None), "co_filename", "")
                 generated = file == "<string>" and dataclasses.is_dataclass(base)
+                # The `__repr__` that attrs writes uses thread-local state, but only shows fields.
+                generated |= name == "__repr__" and file.startswith("<attrs")
                 if name.startswith("__") and used and not generated:
                     self._add(f"{base.__name__}.{name}", Access.ENTRY, namespace, name, member)
             for field in dataclasses.fields(base) if dataclasses.is_dataclass(base) else ():
@@ -391,6 +406,7 @@ class Reach:
         libraries = [b for b in kind.__mro__ if not _is_users(b) and b not in _NAMESPACES]
         everything = self._reflects or any(b.__module__ not in ("abc", "typing") for b in libraries)
         everything |= dataclasses.is_dataclass(kind) and "__eq__" in self.words
+        everything |= "repr" in self.words and _shows_every_field(kind)
         if isinstance(namespace := read_attribute(value, "__dict__"), dict):
             self._visit_namespace(value, namespace, path, everything)
         # Both can be assigned. The guard of any contents also checks the class.

@@ -200,6 +200,9 @@ ROUTES = {  # state, an expression of it, and a change
     "traced special method": ("A.__call__ = par.function(lambda s: s.k)", "a()", "A.k = 2.0"),
     "partial special method": ("A.__call__ = partialmethod(lambda s: s.k)", "a()", "A.k = 2.0"),
     "repr": ("A.__repr__ = lambda s: str(s.k)", "float(repr(a))", "A.k = 2.0"),
+    "str": ("A.__repr__ = lambda s: str(s.k)", "float(str(a))", "A.k = 2.0"),
+    "f-string": ("v = make_dataclass('V', ['n'])(1)", "len(f'{v}')", "v.n = 10"),
+    "percent": ("import argparse; v = argparse.Namespace(n=1)", "len('%s' % v)", "v.n = 10"),
     "constructor": ("A.__init__ = lambda s: k; k = 1.0", "a.__init__()", "k = 2.0"),
     "type": ("A.__init__ = lambda s: setattr(s, 'n', k); k = 1.0", "type(a)().n", "k = 2.0"),
     "class method": ("v = Made()", "v.anew().n", "A.k = 2.0"),
@@ -287,6 +290,7 @@ def test_a_change_is_seen_through(route):
     [
         "(numpy.ma.masked is not None)",
         "isinstance(counter.name, str)",
+        "(print(f'{counter.name}') is None)",
         "(lambda eval: (lambda: eval)())(1)",
         "counter.log.isEnabledFor(50)",
         "numpy.random.default_rng(1).random()",
