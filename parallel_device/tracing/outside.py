@@ -31,14 +31,14 @@ _EVENTS = {
     **dict.fromkeys("socket.connect socket.sendto".split(), "uses the network"),
     "builtins.input": "reads standard input",
     "exec": "calls eval or exec, whose text may name anything,",
-    "entropy": "reads entropy, as NumPy does for any RandomState, copied or unseeded generator,",
+    "entropy": "reads entropy, as NumPy does for any RandomState or unseeded generator,",
 }
 # These read source files, libraries and the state of the job on the program's behalf. A replay
-# seeds our generators anew.
+# seeds our generators anew, and a copy of a generator discards the entropy that it is made with.
 _LOADERS = (
     *("importlib.", "linecache", "threadpoolctl", "parallel_device.fusion.", "cupy"),
     *("collectives.procfs", "collectives.progress.", "collectives.transports.", "cuda.pathfinder"),
-    "parallel_device.spmd.generators",
+    *("parallel_device.spmd.generators", "numpy.random._pickle"),
 )
 
 _CLOCKS = "time perf_counter monotonic process_time thread_time clock_gettime"

@@ -1,5 +1,6 @@
 """A replay gives the eager result, or the function stays eager with one warning."""
 
+import copy
 import dataclasses
 import logging
 import random
@@ -294,12 +295,13 @@ def test_a_change_is_seen_through(route):
         "(lambda eval: (lambda: eval)())(1)",
         "counter.log.isEnabledFor(50)",
         "numpy.random.default_rng(1).random()",
+        "copy.deepcopy(numpy.random.default_rng(1)).random()",
     ],
 )
 def test_what_only_resembles_a_change_is_replayed(expression):
     fields = {"name": "run", "step": 0, "log": logging.getLogger(__name__)}
     counter = dataclasses.make_dataclass("Counter", fields)(**fields)
-    f = eval(f"lambda x: x * {expression}", {"numpy": numpy, "counter": counter})
+    f = eval(f"lambda x: x * {expression}", {"numpy": numpy, "copy": copy, "counter": counter})
     with par.ParallelDevice(2):
         traced, x = par.function(f), np.arange(3.0)
         for counter.step in range(3):
