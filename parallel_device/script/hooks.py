@@ -38,7 +38,7 @@ from parallel_device.script.compiling import COMPILER
 from parallel_device.script.imports import when_imported
 from parallel_device.script.report import Report
 
-LARGE_FROM = 16_000  # elements from which a handle repays; docs/performance.md has the measurement
+LARGE_FROM = 16_000  # elements from which a handle repays; see docs/scripts-performance.md
 DEVICE_IS_MADE = threading.Event()
 HAS_FINALIZER = threading.Event()  # a class of the script's has `__del__`
 _IS_INSTALLED = threading.Event()
