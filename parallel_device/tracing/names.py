@@ -32,8 +32,7 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR", "DEL
 _BUILD_CLASSES = ("LOAD", "BUILD_TUPLE")  # what comes before the test of an `except`
 _NOISE = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP", "MAKE_CELL", "LOAD_CLOSURE")
 _EXPRESSION_ENDS = ("STORE", "RETURN", "POP_TOP", "POP_JUMP", "RAISE", "YIELD")
-# An expression that names one of these only shows its text, or uses `str` as a type.
-_DROPPING_TEXT = "print warn log debug info warning error critical isinstance issubclass".split()
+_SHOWING = frozenset("print warn log debug info warning error critical".split())
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -63,7 +62,9 @@ def _use(steps: list[dis.Instruction], index: int) -> Use:
     return Use.MEASURE if is_len and _is_call(following, 1) else Use.ANY
 
 
-def _makes_text(step: dis.Instruction) -> bool:
+def _makes_text(step: dis.Instruction, named: set[str]) -> bool:
+    if step.argval == "str" and "isinstance" in named:  # there it is only a type
+        return False
     if step.opname == "LOAD_CONST":
         return isinstance(step.argval, str) and ("%s" in step.argval or "%r" in step.argval)
     is_named = step.opname.startswith("LOAD") and step.argval in ("str", "format", "ascii")
@@ -74,14 +75,16 @@ def _makes_text(step: dis.Instruction) -> bool:
 def keeps_text(code: CodeType) -> bool:
     """Whether it turns a value into text, other than to print, log or raise that text."""
     for inner in _codes(code):
-        is_made = is_dropped = False
+        is_made, named = False, set[str]()
         for step in dis.get_instructions(inner):
-            is_made |= _makes_text(step)
-            is_dropped |= step.opcode in dis.hasname and step.argval in _DROPPING_TEXT
+            is_made |= _makes_text(step, named)
+            if step.opcode in dis.hasname:
+                named.add(step.argval)
             if step.opname.startswith(_EXPRESSION_ENDS):
-                if is_made and not is_dropped and step.opname != "RAISE_VARARGS":
+                is_shown = step.opname == "POP_TOP" and not _SHOWING.isdisjoint(named)
+                if is_made and not is_shown and step.opname != "RAISE_VARARGS":
                     return True
-                is_made = is_dropped = False
+                is_made, named = False, set()
     return False
 
 

@@ -202,7 +202,7 @@ ROUTES = {  # state, an expression of it, and a change
     "partial special method": ("A.__call__ = partialmethod(lambda s: s.k)", "a()", "A.k = 2.0"),
     "repr": ("A.__repr__ = lambda s: str(s.k)", "float(repr(a))", "A.k = 2.0"),
     "str": ("A.__repr__ = lambda s: str(s.k)", "float(str(a))", "A.k = 2.0"),
-    "f-string": ("v = make_dataclass('V', ['n'])(1)", "len(f'{v}')", "v.n = 10"),
+    "f-string": ("v = make_dataclass('V', ['n'])(1)", "np.log(len(f'{v}'))", "v.n = 10"),
     "percent": ("import argparse; v = argparse.Namespace(n=1)", "len('%s' % v)", "v.n = 10"),
     "constructor": ("A.__init__ = lambda s: k; k = 1.0", "a.__init__()", "k = 2.0"),
     "type": ("A.__init__ = lambda s: setattr(s, 'n', k); k = 1.0", "type(a)().n", "k = 2.0"),
@@ -286,12 +286,17 @@ def test_a_change_is_seen_through(route):
         assert traced(space["x"]).tolist() == space["f"](space["x"]).tolist() != before[1]
 
 
+def shown(counter):
+    print(f"this is {counter.name}")
+    return 2
+
+
 @pytest.mark.parametrize(
     "expression",
     [
         "(numpy.ma.masked is not None)",
         "isinstance(counter.name, str)",
-        "(print(f'{counter.name}') is None)",
+        "shown(counter)",
         "(lambda eval: (lambda: eval)())(1)",
         "counter.log.isEnabledFor(50)",
         "numpy.random.default_rng(1).random()",
@@ -301,7 +306,10 @@ def test_a_change_is_seen_through(route):
 def test_what_only_resembles_a_change_is_replayed(expression):
     fields = {"name": "run", "step": 0, "log": logging.getLogger(__name__)}
     counter = dataclasses.make_dataclass("Counter", fields)(**fields)
-    f = eval(f"lambda x: x * {expression}", {"numpy": numpy, "copy": copy, "counter": counter})
+    f = eval(
+        f"lambda x: x * {expression}",
+        {"numpy": numpy, "copy": copy, "counter": counter, "shown": shown},
+    )
     with par.ParallelDevice(2):
         traced, x = par.function(f), np.arange(3.0)
         for counter.step in range(3):
