@@ -23,6 +23,7 @@ from typing import Any
 
 from collectives.backend import ON_BEHALF_OF, is_ours
 from parallel_device.core.context import LAYERS, note_host_effect
+from parallel_device.core.libraries import package_of
 
 _EVENTS = {
     **dict.fromkeys("open os.listdir os.scandir glob.glob sqlite3.connect".split(), "uses a file"),
@@ -107,16 +108,17 @@ def _is_loading(frame: FrameType | None) -> bool:
 
 def _caller(frame: FrameType) -> FrameType:
     """Return the innermost frame that is not ours, SciPy's or the standard library's."""
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    package = package_of(frame)
     is_library = is_ours(frame) or package in sys.stdlib_module_names or package == "scipy"
     return _caller(frame.f_back) if is_library and frame.f_back else frame
 
 
 def _hear(event: str, _: tuple[object, ...]) -> None:
     if event in _EVENTS and LAYERS.get() and not _is_loading(frame := sys._getframe(1)):
-        if event == "exec" and _caller(frame) is not frame:  # such code names nothing of the user's
+        caller = _caller(frame)
+        if event == "exec" and caller is not frame:  # such code names nothing of the user's
             return
-        token = ON_BEHALF_OF.set(_caller(frame))
+        token = ON_BEHALF_OF.set(caller)
         try:
             note_host_effect(_EVENTS[event])
         finally:

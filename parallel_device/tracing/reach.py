@@ -305,7 +305,7 @@ class Reach:
         for name, use in names.attributes.items():
             raise_use(self.attributes, name, use)
         self.words.update(names.variables, names.attributes)
-        if keeps_text(code) and not _is_installed(namespace):
+        if not _is_installed(namespace) and keeps_text(code):
             self.words.add("repr")
         self.builtins |= names.globals - namespace.keys()
         if "globals" in self.builtins:
